@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import shlex
 import sys
 import tempfile
 from collections.abc import Iterator
@@ -37,8 +38,7 @@ def command(location: Location, reference: str, output: str | None, format_: str
 
     Exits 1, having written what there is, if the records are damaged.
     """
-    from stateward.record.bundle import verify_bundle
-    from stateward.record.verify import verify_trial
+    from stateward.record.bundle import verify_in_place
 
     is_sent = output is None or output.startswith(("http://", "https://"))
     if is_sent and format_ != "otlp":
@@ -59,11 +59,10 @@ def command(location: Location, reference: str, output: str | None, format_: str
             else:
                 _write_trials(location, home, trial_ids, format_, output, out)
         done = f"wrote {kind} {id_} to {'stdout' if output == '-' else output}"
-    if format_ == "bundle" and output is not None and output != "-" and Path(output).is_file():
-        problems = verify_bundle(Path(output), home.keys.published()).problems
-        done += f"; check it with `stateward verify {output} --key {home.layout.public_keys}`"
-    else:
-        problems = [problem for each in trial_ids if (problem := verify_trial(home, each).problem)]
+        if format_ == "bundle" and output != "-":
+            check = ["stateward", "verify", output, "--key", str(home.layout.public_keys)]
+            done += f"; check it with `{shlex.join(check)}`"
+    problems = verify_in_place(home, kind, id_).problems
     for each in (done, *(f"damaged: {problem}" for problem in problems)):
         click.echo(printable(each), err=True)
     return MISSED if problems else DONE

@@ -17,6 +17,7 @@ from stateward.record.inspection import Inspector, Pin, Verification
 from stateward.record.layout import Name
 from stateward.record.lines import DamageError, Tip
 from stateward.record.marks import Link, Pinned
+from stateward.record.verify import check_file
 from stateward_checks.errors import SuiteError
 
 _HEADER = b'{"bundle":1,"of":"%b","id":"%b","from":%d,"previous":"%b","head":"%b"}\n'
@@ -58,6 +59,32 @@ def verify_bundle(file: Path, trusted: Collection[bytes] | None = None, head: st
         if inspector.tip.hash != header[5]:
             inspector.report.add(f"{CHAIN}: it does not end at the head that the bundle's first line names")
         _check_members(inspector, sections, members)
+    return inspector.finish()
+
+
+def verify_in_place(home: Home, kind: Kind, id_: str) -> Verification:
+    """Check what a bundle of a run or a trial would hold, where it lies in the home. Open trials are no damage."""
+    size = home.chain.size()
+    try:
+        start, before, _ = _stretch(home, _first_file(kind, id_), size)
+    except DamageError as damage:
+        return Verification([str(damage)])
+    inspector = Inspector(home.keys.published(), before)
+    members = _members(kind, id_, inspector.links(home.chain.raws(start, size)))
+    for name in list(members):
+        with contextlib.suppress(DamageError):
+            check_file(home, inspector, name, members[name])
+            continue
+        # It may only have moved on since the chain was read. Look again, with no writer at work.
+        with home.chain.held_still() as now:
+            for link in inspector.links(home.chain.raws(size, now)):
+                if isinstance(link, Pinned) and link.name in members:
+                    members[link.name].append(Pin.of(link))
+            size = now
+            try:
+                check_file(home, inspector, name, members[name])
+            except DamageError as damage:
+                inspector.report.add(damage)
     return inspector.finish()
 
 
@@ -121,7 +148,7 @@ def _members(kind: Kind, id_: str, links: Iterable[Link]) -> dict[Name, list[Pin
             if kind == "run" and link.run == id_:
                 trials.add(link.id)
             if link.name == _first_file(kind, id_) or (link.part != "run" and link.id in trials):
-                members.setdefault(link.name, []).append(Pin(link.entry, link.hash.encode()))
+                members.setdefault(link.name, []).append(Pin.of(link))
     return members
 
 

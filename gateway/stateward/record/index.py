@@ -19,7 +19,7 @@ from stateward.record.index_tables import Tables, microseconds, term_number
 from stateward.record.indexing import PINS, Indexer, Progress
 from stateward.record.runs import break_down
 from stateward.record.summaries import RunListing, RunSummary, TrialSummary
-from stateward.record.verify import SealState, verify_trial
+from stateward.record.verify import SealState, no_chain, verify_trial
 
 _RUNS, _TRIALS = msgspec.json.Decoder(RunListing), msgspec.json.Decoder(TrialSummary)
 _MOST_PROBLEMS = 100
@@ -132,7 +132,7 @@ class Index:
         wanted = wanted_terms(query, self._home.marker_for)
         with self._reading() as opened:
             if opened is None:
-                return Audit()
+                return self._audit_without_chain()
             connection, tables = opened
             trials = tables.trials.c
             columns = select(trials.id, trials.pins, trials.last_change)
@@ -165,6 +165,13 @@ class Index:
             calls=tuple(each for each in page if isinstance(each, QuietCall)),
         )
 
+    def _audit_without_chain(self) -> Audit:
+        """A home with no chain is new, unless it holds records."""
+        # Files first: a writer holds the chain's lock from making its first file until it has pinned it.
+        if next(self._home.layout.names(), None) is None or self._home.chain.size():
+            return Audit()
+        return Audit(intact=False, problems=(no_chain(self._home),))
+
     def _catch_up(self, database: Database, *, rebuild: bool) -> None:
         with database.exclusive():
             indexer = Indexer(self._home, database.engine, database.tables)
@@ -179,7 +186,7 @@ class Index:
 
     @contextlib.contextmanager
     def _reading(self) -> Iterator[tuple[Connection, Tables] | None]:
-        """None for a home with no records."""
+        """None for a home with no chain."""
         self.refresh()
         if (database := self._database) is None:
             yield None

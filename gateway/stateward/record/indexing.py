@@ -117,9 +117,9 @@ class Indexer:
                 continue
             trial = trials.setdefault(link.id, _Trial(position, link.run))
             if link.part == "added":
-                trial.pins.added = Pin(link.entry, link.hash.encode())
+                trial.pins.added = Pin.of(link)
             elif link.of == "sealed":
-                trial.pins.seal = trial.pins.seal or Pin(link.entry, link.hash.encode())
+                trial.pins.seal = trial.pins.seal or Pin.of(link)
         self._store_trials(connection, trials)
         for _, pruned in links:
             if isinstance(pruned, Pruned):

@@ -11,14 +11,20 @@ from stateward.record.chain import CHAIN, LINKS, START
 from stateward.record.keys import is_signed
 from stateward.record.layout import Name
 from stateward.record.lines import DamageError, Line, Tip, TornError
-from stateward.record.marks import Link
+from stateward.record.marks import Link, Pinned
 
 MOST_PROBLEMS = 1000
 
 
 class Pin(NamedTuple):
+    """The hash that the chain gives for one line of a file."""
+
     entry: int
     hash: bytes
+
+    @classmethod
+    def of(cls, link: Pinned) -> "Pin":
+        return cls(link.entry, link.hash.encode())
 
 
 @dataclass(slots=True)

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from datetime import datetime
 
 from stateward.record.home import Home
+from stateward.record.journal import is_held
 from stateward.record.layout import Name
 from stateward.record.marks import Pinned, Pruned
 
@@ -40,6 +41,8 @@ def prune(home: Home, before: datetime, *, dry_run: bool = False) -> Pruning:
 
 
 class _Ages:
+    """Which groups are old. A group goes whole: it is a run with its trials, or one trial that has no run."""
+
     def __init__(self, home: Home, before: datetime) -> None:
         self._home, self._before = home, before
         self._group_of: dict[str, Name] = {}
@@ -65,6 +68,8 @@ class _Ages:
     def choose(self) -> Pruning:
         in_use = {name if name.part == "run" else self._group_of.get(name.id) for name in self._home.layout.marked()}
         old = [group for group in self._groups if group not in self._recent and group not in in_use]
+        # A run that is going on has no open trial between two attempts, but its process holds its file.
+        old = [group for group in old if group.part != "run" or not is_held(self._home.layout.file(group))]
         return Pruning(
             [trial for group in old for trial in self._groups[group] if trial not in self.pruned_trials],
             [group.id for group in old if group.part == "run" and group.id not in self.pruned_runs],

@@ -36,9 +36,9 @@ def verify_trial(
     """Check one trial's hashes and signatures. The chain is not read: `Index.seal_state` adds what that says."""
     inspector = Inspector(home.keys.published())
     try:
-        last = _check(home, inspector, Name("journal", trial_id), journal_pin and [journal_pin])
+        last = check_file(home, inspector, Name("journal", trial_id), journal_pin and [journal_pin])
         if added_pin or home.layout.file(Name("added", trial_id)).exists():
-            _check(home, inspector, Name("added", trial_id), added_pin and [added_pin])
+            check_file(home, inspector, Name("added", trial_id), added_pin and [added_pin])
     except DamageError as damage:
         inspector.report.add(damage)
     if not inspector.report.intact:
@@ -59,13 +59,13 @@ def verify_home(home: Home, trusted: Collection[bytes] | None = None, head: str 
     inspector = Inspector(home.keys.published() if trusted is None else trusted, wanted_head=head)
     report = inspector.report
     if not size:
-        report.add(f"the chain: {home.layout.chain} is missing or empty")
+        report.add(no_chain(home))
     with contextlib.closing(_Ledger()) as ledger:
         ledger.take(inspector.links(home.chain.raws(0, size)))
         ledger.note_files(home.layout.names())
         for name, pins in ledger.files():
             try:
-                report.count(name, _check(home, inspector, name, pins))
+                report.count(name, check_file(home, inspector, name, pins))
             except DamageError:
                 # It may only have moved on since the chain was read. Look again, with no writer at work.
                 with home.chain.held_still() as now:
@@ -76,7 +76,12 @@ def verify_home(home: Home, trusted: Collection[bytes] | None = None, head: str 
     return inspector.finish()
 
 
-def _check(home: Home, inspector: Inspector, name: Name, pins: Sequence[Pin] | None) -> Line | None:
+def no_chain(home: Home) -> str:
+    return f"the chain: {home.layout.chain} is missing or empty"
+
+
+def check_file(home: Home, inspector: Inspector, name: Name, pins: Sequence[Pin] | None) -> Line | None:
+    """Check one file of a home and give its last line, or raise `DamageError`."""
     is_open = home.layout.marker(name).exists()
     try:
         with home.layout.file(name).open("rb") as stream:
@@ -90,7 +95,7 @@ def _check_again(home: Home, inspector: Inspector, name: Name, ledger: "_Ledger"
     if ledger.is_pruned(name) or not (pins or home.layout.file(name).exists()):
         return
     try:
-        inspector.report.count(name, _check(home, inspector, name, pins))
+        inspector.report.count(name, check_file(home, inspector, name, pins))
     except DamageError as damage:
         inspector.report.add(damage)
 

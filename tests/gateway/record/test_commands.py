@@ -1,5 +1,6 @@
 import csv
 import json
+import shlex
 import stat
 from datetime import UTC, datetime
 
@@ -8,6 +9,9 @@ from click.testing import CliRunner
 
 from stateward.cli import audit, export, prune, verify
 from stateward.cli.times import Time
+from stateward.record import pruning
+from stateward.record.inspection import Inspector
+from stateward.record.layout import Name
 from stateward_checks.evidence import Change
 from tests.support.commands import stateward
 from tests.support.records import Clock, Draft, insert, make_home, write_run, write_trial
@@ -147,12 +151,67 @@ def test_jsonl_and_otlp(home, invoke):
     assert "tools/call refund_order" in [span["name"] for span in traces["resourceSpans"][0]["scopeSpans"][0]["spans"]]
 
 
-@pytest.mark.parametrize("format_", ["bundle", "csv"])
+@pytest.mark.parametrize("format_", ["bundle", "csv", "otlp"])
 def test_a_damaged_record_is_exported_with_a_warning(home, invoke, format_):
     file = home.journal_file(write_trial(home))
     file.write_bytes(file.read_bytes().replace(b"sam", b"kim"))
     result = invoke(export, "last", "-o", "out", "--format", format_)
     assert (result.return_value, "entry 3: it was edited" in result.stderr) == (1, True)
+
+
+@pytest.mark.parametrize("kept", [[0, 1, 2, 5], [0, 1, 2], []], ids=["lines-removed", "tail-cut", "emptied"])
+def test_an_export_says_when_the_chain_has_lost_a_trial_of_the_run(home, invoke, kept):
+    run = write_run(home, {"a": "pf"})
+    links = home.layout.chain.read_bytes().splitlines(keepends=True)
+    home.layout.chain.write_bytes(b"".join(links[number] for number in kept))
+    result = invoke(export, run, "-o", "out.csv")
+    assert (result.return_value, "the chain" in result.stderr) == (1, True)
+
+
+def test_a_run_that_goes_on_during_an_export_is_not_damaged(home, invoke, monkeypatch):
+    run = write_run(home, {"a": "p"}, close=False)
+    draft, read_links = Draft(home, run=run), Inspector.links
+
+    def links_and_then_the_end(inspector, raws):
+        yield from read_links(inspector, raws)
+        monkeypatch.setattr(Inspector, "links", read_links)
+        draft.finish()
+        home.close_run(run)
+
+    monkeypatch.setattr(Inspector, "links", links_and_then_the_end)
+    assert invoke(export, run, "-o", "out.csv").return_value == 0
+    assert home.run(run).ended_at is not None
+
+
+def test_the_trace_of_a_killed_trial_has_its_root_before_recovery(home, invoke):
+    trial = write_trial(home)
+    file = home.journal_file(trial)
+    file.write_bytes(b"".join(file.read_bytes().splitlines(keepends=True)[:-2]))
+    home.layout.chain.write_bytes(home.layout.chain.read_bytes().splitlines(keepends=True)[0])
+    home.layout.marker(Name("journal", trial)).write_bytes(b"0")
+    result = invoke(export, trial, "-o", "-", "--format", "otlp")
+    spans = json.loads(result.stdout)["resourceSpans"][0]["scopeSpans"][0]["spans"]
+    root = spans[-1]
+    assert (result.return_value, root["name"], root["status"]["message"]) == (0, "trial refund-damaged", "interrupted")
+
+
+def test_the_advice_after_an_export_can_be_pasted_into_a_shell(home, invoke):
+    advice = invoke(export, write_trial(home), "-o", "my run.bundle").stderr.split("`")[1]
+    assert invoke(verify, *shlex.split(advice)[2:]).return_value == 0
+
+
+def test_audit_does_not_call_a_home_without_its_chain_intact(home, invoke):
+    write_trial(home)
+    home.layout.chain.unlink()
+    answer = json.loads(invoke(audit, "--json").stdout)
+    assert (answer["intact"], "missing or empty" in answer["problems"][0]) == (False, True)
+
+
+def test_prune_keeps_a_run_that_is_between_two_trials(home):
+    run = write_run(home, {"a": "p"}, close=False)
+    with home.conducting(run):
+        assert pruning.prune(home, datetime.now(UTC)).runs == []
+    assert pruning.prune(home, datetime.now(UTC)).runs == [run]
 
 
 def test_prune(home, invoke):

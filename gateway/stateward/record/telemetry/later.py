@@ -51,7 +51,7 @@ def write(home: Home, trial_ids: Iterable[str], stream: BinaryIO, settings: Tele
 def _batches(home: Home, trial_ids: Iterable[str], settings: Telemetry) -> Iterator[list[ReadableSpan]]:
     resource = own_resource()
     tails = (Tail(home, trial_id, resource, content=settings.content) for trial_id in trial_ids)
-    return in_batches(itertools.chain.from_iterable(tail.read() for tail in tails))
+    return in_batches(itertools.chain.from_iterable(tail.read_all() for tail in tails))
 
 
 def _with_hex_ids(node: JsonValue) -> JsonValue:

@@ -51,6 +51,14 @@ class Tail:
                     yield from self._builder.feed(stamped)
         yield from self._builder.ripe(datetime.now(UTC)) if self._builder else ()
 
+    def read_all(self) -> Iterator[ReadableSpan]:
+        """Every span that the journal gives now. One that a kill or damage has cut short ends as interrupted."""
+        is_alive = is_held(self._file)
+        with contextlib.suppress(lines.DamageError, FileNotFoundError):
+            yield from self.read()
+        if self._builder is not None and not (self.sealed or is_alive):
+            yield from self._builder.finish(interrupted=True)
+
     def _awaits_seal(self) -> bool:
         """Content that has left cannot be redacted again, so under rules a graded trial's spans wait for its end."""
         if not self._content or self._builder is not None or not is_held(self._file):
@@ -71,5 +79,5 @@ class Tail:
 
 
 def in_batches(spans: Iterator[ReadableSpan], size: int = 256) -> Iterator[list[ReadableSpan]]:
-    while batch := [span for _, span in zip(range(size), spans, strict=False)]:
+    while batch := list(itertools.islice(spans, size)):
         yield batch
