@@ -6,6 +6,7 @@ from datetime import datetime
 import click
 
 from stateward.cli.options import DONE, Location, with_location
+from stateward.cli.output import write_json
 from stateward.cli.times import Time
 
 
@@ -53,7 +54,6 @@ def command(
     its calls that changed no row are listed too.
     """
     from stateward.record.audit import Query
-    from stateward.record.serial import to_json
 
     if since and until and since > until:
         raise click.UsageError("--since is later than --until")
@@ -62,7 +62,7 @@ def command(
         index.refresh(rebuild=reindex)
         audit = index.audit(query, limit=limit)
     if as_json:
-        click.echo(to_json(audit))
+        write_json("-", audit)
         if not audit.intact:
             click.echo("warning: the records are damaged; run `stateward verify`", err=True)
     else:

@@ -2,7 +2,8 @@
 
 import click
 
-from stateward.cli.options import DONE, MISSED, NOT_EVALUATED, Location, output_file, with_location, write_output
+from stateward.cli.options import DONE, MISSED, NOT_EVALUATED, Location, with_location
+from stateward.cli.output import output_file, write_json
 
 
 @click.command()
@@ -17,7 +18,6 @@ def command(location: Location, before: str, after: str, json_file: str | None) 
 
     The exit status is 1 for a regression that chance does not explain, and 3 when errors leave that open.
     """
-    from stateward.record.serial import to_json
     from stateward.report.run_comparison import compare_runs
     from stateward.report.terminal import make_console
     from stateward.report.terminal.comparison import print_comparison
@@ -26,5 +26,5 @@ def command(location: Location, before: str, after: str, json_file: str | None) 
     comparison = compare_runs(*(home.run(home.resolve(reference, "run")[1]) for reference in (before, after)))
     print_comparison(make_console(stderr=json_file == "-"), comparison)
     if json_file:
-        write_output(json_file, to_json(comparison) + b"\n")
+        write_json(json_file, comparison)
     return {"regressed": MISSED, "inconclusive": NOT_EVALUATED}.get(comparison.summary.outcome, DONE)

@@ -3,6 +3,7 @@
 import click
 
 from stateward.cli.options import Location, with_location
+from stateward.cli.output import write_json
 
 _TRIAL_FIELDS = ("id", "run", "task", "attempt", "agent", "subject", "status", "interrupted", "started_at", "ended_at")
 
@@ -24,7 +25,6 @@ def command(location: Location, reference: str | None, limit: int | None, as_jso
     With RUN, list its trials. Without, list the runs, and the trials that belong to none.
     """
     from stateward.record.results import SCHEMA_VERSION
-    from stateward.record.serial import to_json
     from stateward.report.terminal import make_console
     from stateward.report.terminal.listing import print_listing
 
@@ -39,7 +39,7 @@ def command(location: Location, reference: str | None, limit: int | None, as_jso
     runs, trials = runs[:limit], trials[:limit]
     if as_json:
         listed = [{name: getattr(trial, name) for name in _TRIAL_FIELDS} for trial in trials]
-        click.echo(to_json({"schema_version": SCHEMA_VERSION, "runs": runs, "trials": listed, "more": more}))
+        write_json("-", {"schema_version": SCHEMA_VERSION, "runs": runs, "trials": listed, "more": more})
         return
     print_listing(make_console(), runs, trials)
     if more:

@@ -9,6 +9,7 @@ import click
 
 from stateward.cli.logs import configure_logs
 from stateward.cli.options import BAD_USAGE, DONE, NOT_EVALUATED, Location, with_location
+from stateward.cli.output import tolerant
 from stateward.report.text import printable
 from stateward_checks.errors import EvaluationError, StatewardError, suggest
 
@@ -59,6 +60,7 @@ def _stateward(location: Location) -> None:
 
 
 def main() -> NoReturn:
+    sys.stdout, sys.stderr = tolerant(sys.stdout), tolerant(sys.stderr)
     configure_logs(os.environ, service=False)
     try:
         status = _stateward.main(prog_name="stateward", standalone_mode=False) or DONE
@@ -68,10 +70,6 @@ def main() -> NoReturn:
         status = BAD_USAGE
     except (click.Abort, KeyboardInterrupt):
         status = INTERRUPTED
-    except BrokenPipeError:
-        # The reader (`head`, say) has what it wants; without this, Python complains again as it exits.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        status = DONE
     except (StatewardError, OSError) as error:
         click.echo(f"error: {printable(str(error))}", err=True)
         status = NOT_EVALUATED if isinstance(error, EvaluationError) else BAD_USAGE

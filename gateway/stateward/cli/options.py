@@ -42,19 +42,21 @@ class Location:
     def home_folder(self) -> Path:
         if chosen := self.home_option or os.environ.get("STATEWARD_HOME"):
             return Path(chosen).absolute()
-        if self.suite_file is not None:
-            return self.suite_file.absolute().parent / ".stateward"
-        return platformdirs.user_data_path("stateward")
+        if self.suite_file is None and self.config_option is None:
+            return platformdirs.user_data_path("stateward")
+        file = self._wanted_suite
+        home = file.parent / ".stateward"
+        # Records outlast their suite, but a mistyped -c must not lead to an empty home, or to some other one.
+        if not file.exists() and not (file.name in SUITE_NAMES and home.is_dir()):
+            raise self._no_suite()
+        return home
 
     def suite(self, *, need_variables: bool = True) -> "SuiteConfig":
         """Commands that only read records pass `need_variables=False`: they work without the suite's secrets."""
         from stateward.suite.reader import read_suite
 
         if self.suite_file is None:
-            raise SuiteError(
-                f"there is no stateward.yaml in {(self.config_option or Path()).absolute()}; "
-                "name one with -c, or make one with `stateward init` or `stateward demo`"
-            )
+            raise self._no_suite()
         return read_suite(self.suite_file, os.environ, need_variables=need_variables)
 
     def home(self) -> "Home":
@@ -76,6 +78,18 @@ class Location:
             url = None
         # Without its variables a URL is of no use, and the home's own index gives the same answers.
         return None if url is None or "${" in url else url
+
+    @property
+    def _wanted_suite(self) -> Path:
+        """The suite's file, or where it would be."""
+        return (self.suite_file or (self.config_option or Path()) / SUITE_NAMES[0]).absolute()
+
+    def _no_suite(self) -> SuiteError:
+        file = self._wanted_suite
+        return SuiteError(
+            f"there is no {file.name} in {file.parent}; "
+            "name one with -c, or make one with `stateward init` or `stateward demo`"
+        )
 
 
 def with_location(command: Callable[..., int | None]) -> Callable[..., int | None]:
@@ -109,23 +123,3 @@ def http_url(_context: click.Context, _parameter: click.Parameter, url: str | No
     except ValueError:
         pass
     raise click.BadParameter("give a URL such as http://127.0.0.1:8765")
-
-
-def output_file(_context: click.Context, _parameter: click.Parameter, name: str | None) -> str | None:
-    """A click callback for a file that is written last: what would fail then is refused now."""
-    if name is not None and name != "-":
-        path = Path(name).absolute()
-        nearest = next(each for each in (path, *path.parents) if each.exists())
-        if nearest.is_dir() == (nearest == path) or not os.access(nearest, os.W_OK):
-            raise click.BadParameter(f"{name} cannot be written")
-    return name
-
-
-def write_output(name: str, content: bytes) -> None:
-    """Write to a file that is private to its owner, as records are, or with `-` to stdout."""
-    if name == "-":
-        click.echo(content, nl=False)
-        return
-    Path(name).parent.mkdir(parents=True, exist_ok=True)
-    with os.fdopen(os.open(name, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "wb") as file:
-        file.write(content)

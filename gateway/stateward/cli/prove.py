@@ -5,7 +5,8 @@ from typing import TYPE_CHECKING
 
 import click
 
-from stateward.cli.options import DONE, MISSED, NOT_EVALUATED, Location, output_file, with_location, write_output
+from stateward.cli.options import DONE, MISSED, NOT_EVALUATED, Location, with_location
+from stateward.cli.output import output_file, write_json
 from stateward.cli.run import default_jobs
 from stateward_checks.wording import counted
 
@@ -27,7 +28,6 @@ def command(
     location: Location, tasks: tuple[str, ...], tags: tuple[str, ...], jobs: int | None, json_file: str | None
 ) -> int:
     """Test the tasks themselves: do wrong solutions fail?"""
-    from stateward.record.serial import to_json
     from stateward.report.terminal import make_console
     from stateward.report.terminal.console import line, print_lines
     from stateward.review.prove import prove
@@ -46,7 +46,7 @@ def command(
 
     proof = run_until_signalled(work())
     if json_file:
-        write_output(json_file, to_json(proof))
+        write_json(json_file, proof)
     statuses = [each.status for each in proof.tasks]
     tally = ", ".join(f"{statuses.count(status)} {status}" for status in _MARKS if status in statuses)
     print_lines(console, [line(), line(f"{counted(len(statuses), 'task')}: {tally}")])

@@ -5,7 +5,8 @@ import contextlib
 
 import click
 
-from stateward.cli.options import Location, output_file, with_location, write_output
+from stateward.cli.options import Location, with_location
+from stateward.cli.output import output_file, write_json
 from stateward.cli.run import gate, min_pass_rate_option
 from stateward_checks.task import Task
 
@@ -19,7 +20,6 @@ def command(location: Location, run: str, json_file: str | None, min_pass_rate: 
     """Judge a recorded run by today's tasks. No agent runs, and the earlier verdicts stay in the record."""
     from stateward.record.entries import Referenced
     from stateward.record.results import RunResult
-    from stateward.record.serial import to_json
     from stateward.report.terminal import make_console, print_run
     from stateward.review.regrade import regrade
     from stateward.trial.gateway import Gateway, local_gateway
@@ -45,6 +45,6 @@ def command(location: Location, run: str, json_file: str | None, min_pass_rate: 
 
     result = run_until_signalled(work())
     if json_file:
-        write_output(json_file, to_json(result))
+        write_json(json_file, result)
     print_run(make_console(stderr=json_file == "-"), result)
     return gate(result, min_pass_rate)

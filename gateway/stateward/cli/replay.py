@@ -2,7 +2,8 @@
 
 import click
 
-from stateward.cli.options import Location, output_file, with_location, write_output
+from stateward.cli.options import Location, with_location
+from stateward.cli.output import output_file, write_json
 from stateward_checks.wording import counted
 
 _MOST_SHOWN = 30
@@ -14,7 +15,6 @@ _MOST_SHOWN = 30
 @with_location
 def command(location: Location, trial: str, json_file: str | None) -> None:
     """Send a trial's calls to fresh state, and show where results or effects part ways."""
-    from stateward.record.serial import to_json
     from stateward.report.phrases import caused_by
     from stateward.report.terminal import make_console
     from stateward.report.terminal.console import line, print_lines
@@ -32,7 +32,7 @@ def command(location: Location, trial: str, json_file: str | None) -> None:
 
     outcome = run_until_signalled(work())
     if json_file:
-        write_output(json_file, to_json(outcome))
+        write_json(json_file, outcome)
     real = [each for each in outcome.divergences if not each.clock]
     verdict = (f"{counted(len(real), 'difference')}", "red") if real else ("the same results and effects", "green")
     lines = [line(f"Replayed {counted(outcome.calls, 'call')} of trial {outcome.trial}: ", verdict)]

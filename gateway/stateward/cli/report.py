@@ -2,7 +2,8 @@
 
 import click
 
-from stateward.cli.options import Location, output_file, with_location, write_output
+from stateward.cli.options import Location, with_location
+from stateward.cli.output import output_file, write_output
 
 
 @click.command()

@@ -10,16 +10,8 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from stateward.cli.options import (
-    DONE,
-    MISSED,
-    NOT_EVALUATED,
-    Location,
-    http_url,
-    output_file,
-    with_location,
-    write_output,
-)
+from stateward.cli.options import DONE, MISSED, NOT_EVALUATED, Location, http_url, with_location
+from stateward.cli.output import output_file, write_json, write_output
 from stateward_checks.errors import SuiteError
 
 if TYPE_CHECKING:
@@ -81,7 +73,6 @@ def command(
     **choice: Any,
 ) -> int:
     """Run an agent on the suite's tasks, and grade what it leaves behind."""
-    from stateward.record.serial import to_json
     from stateward.report.junit import junit_xml
     from stateward.report.terminal import make_console, print_run
 
@@ -91,7 +82,7 @@ def command(
     order = _order(config, home, _Choice(**choice))
     result = run_with_progress(order, config, home, gateway=gateway, ray_address=ray_address)
     if json_file:
-        write_output(json_file, to_json(result))
+        write_json(json_file, result)
     if junit_file:
         write_output(junit_file, junit_xml(result))
     print_run(make_console(stderr="-" in (json_file, junit_file)), result)

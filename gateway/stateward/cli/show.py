@@ -3,6 +3,7 @@
 import click
 
 from stateward.cli.options import Location, with_location
+from stateward.cli.output import write_json
 
 
 @click.command()
@@ -15,14 +16,13 @@ def command(location: Location, reference: str, as_json: bool) -> None:
     Give an id, a unique prefix of one, or `last`.
     """
     from stateward.record.results import RunResult
-    from stateward.record.serial import to_json
     from stateward.report.terminal import make_console, print_run, print_trial
 
     home = location.home()
     kind, identifier = home.resolve(reference)
     result = home.run(identifier) if kind == "run" else home.trial(identifier)
     if as_json:
-        click.echo(to_json(result).rstrip(b"\n"))
+        write_json("-", result)
     elif isinstance(result, RunResult):
         console = make_console()
         print_run(console, result)

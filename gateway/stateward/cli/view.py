@@ -4,7 +4,6 @@ import os
 
 import click
 
-from stateward.cli.logs import configure_logs
 from stateward.cli.options import Location, http_url, with_location
 
 
@@ -19,7 +18,6 @@ def command(location: Location, host: str, port: int, public_url: str | None) ->
     from stateward.server.viewer import serve_viewer, viewer_routes
     from stateward.trial.loop import run_until_signalled
 
-    configure_logs(os.environ, service=False)
     token, token_made = control_token(os.environ)
 
     def announce(url: str) -> None:

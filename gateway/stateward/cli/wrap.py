@@ -24,7 +24,8 @@ def command(location: Location, name: str | None, server: tuple[str, ...]) -> in
     from stateward.trial.wrapping import wrap
     from stateward_adapters.template import Template
 
-    suite = location.suite(need_variables=False) if location.suite_file else SuiteConfig(Path.cwd())
+    has_suite = location.config_option or location.suite_file
+    suite = location.suite(need_variables=False) if has_suite else SuiteConfig(Path.cwd())
     name = name or Path(server[0]).name
     spec = ServerSpec(name, "stdio", tuple(map(Template.literal, server)), cwd=Path.cwd(), echo_stderr=True)
     config = dataclasses.replace(suite, stores={}, servers={name: spec}, tasks={})

@@ -73,16 +73,37 @@ def test_compare_exits_0_for_an_improvement_and_3_when_errors_leave_it_open(reco
     assert "Inconclusive" in ask("compare", records.good, records.broken, expect=3).stdout
 
 
-def test_a_reader_that_leaves_early_does_not_turn_a_regression_into_success(records):
+@pytest.mark.parametrize(
+    ("line", "status"),
+    [
+        ("compare {good} {bad}", 1),
+        ("compare {good} {broken} --json -", 3),
+        ("verify", 0),
+        ("export {good} -o -", 0),
+    ],
+)
+def test_a_reader_that_leaves_early_does_not_change_the_exit_status(records, line, status):
     reader, writer = os.pipe()
     os.close(reader)
-    command = [*STATEWARD, "compare", records.good, records.bad, "--home", records.home.folder]
-    done = subprocess.run(command, stdout=writer, stderr=subprocess.PIPE, check=False)
+    command = [*STATEWARD, *line.format(**vars(records)).split(), "--home", records.home.folder]
+    done = subprocess.run(command, stdout=writer, stderr=writer, check=False)
     os.close(writer)
-    assert (done.returncode, done.stderr) == (1, b"")
+    assert done.returncode == status
 
 
 def test_bad_references_and_files_are_usage_errors(records, ask):
     assert "no run or trial `nothing`" in ask("show", "nothing", expect=2).stderr
     assert "is a trial" in ask("compare", records.good, records.loose, expect=2).stderr
     assert "cannot be written" in ask("report", "last", "--html", ".", expect=2).stderr
+
+
+@pytest.mark.parametrize("line", ["audit -c typo/stateward.yaml", "prune --older-than 1d -c .", "wrap -c . -- cat"])
+def test_a_suite_that_is_not_there_does_not_lead_to_another_home(tmp_path, line):
+    done = stateward(*line.split(), cwd=tmp_path, env={"XDG_DATA_HOME": str(tmp_path)}, expect=2)
+    assert ("there is no" in done.stderr, list(tmp_path.iterdir())) == (True, [])
+
+
+@pytest.mark.parametrize("suite", ["gone", "gone/stateward.yaml"])
+def test_records_stay_readable_when_their_suite_is_gone(tmp_path, suite):
+    trial = write_trial(make_home(tmp_path / "gone/.stateward"))
+    assert trial in stateward("list", "-c", suite, cwd=tmp_path, env={"XDG_DATA_HOME": str(tmp_path)}).stdout

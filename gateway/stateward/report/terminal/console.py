@@ -1,8 +1,5 @@
 """The console, and the few shapes that every terminal report is made of."""
 
-import io
-import os
-import sys
 from collections.abc import Container, Iterable, Sequence
 from itertools import zip_longest
 
@@ -18,19 +15,9 @@ Part = str | Text | tuple[str, str]
 """Text, or text and its style."""
 
 
-class _Console(Console):
-    def on_broken_pipe(self) -> None:
-        """A reader that leaves early (`head`) must not change the exit status, which may be a gate's."""
-        self.quiet = True
-        os.dup2(os.open(os.devnull, os.O_WRONLY), self.file.fileno())
-
-
 def make_console(stderr: bool = False) -> Console:
     """A console that reads no markup in strings: style comes only from `Text` objects and `style=`."""
-    stream = sys.stderr if stderr else sys.stdout
-    if isinstance(stream, io.TextIOWrapper):
-        stream.reconfigure(errors="backslashreplace")
-    return _Console(stderr=stderr, markup=False, emoji=False, highlight=False)
+    return Console(stderr=stderr, markup=False, emoji=False, highlight=False)
 
 
 def line(*parts: Part) -> Text:
