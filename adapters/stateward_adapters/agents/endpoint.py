@@ -6,7 +6,7 @@ from dataclasses import asdict, replace
 
 from stateward_adapters.agents.protocol import AgentFailedError, Briefing, ChatMessage, EndpointAgentSpec, Speaker
 from stateward_adapters.models.chat import ChatClient
-from stateward_adapters.models.provider import Cause, Failure
+from stateward_adapters.models.failures import Cause, Failure
 from stateward_adapters.models.spec import ModelSpec
 
 _NO_LIMIT_SECONDS = 7 * 24 * 3600.0

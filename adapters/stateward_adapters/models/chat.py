@@ -14,16 +14,8 @@ from stateward_adapters.agents.clock import TurnClock
 from stateward_adapters.models.completion import Completion, join_stream, read_completion
 from stateward_adapters.models.cost import usage_from
 from stateward_adapters.models.events import json_object
-from stateward_adapters.models.provider import (
-    Cause,
-    Failure,
-    authorization,
-    broken_connection,
-    connect,
-    refusal,
-    reported_failure,
-    url_of,
-)
+from stateward_adapters.models.failures import Cause, Failure, broken_connection, refusal, reported_failure
+from stateward_adapters.models.provider import authorization, connect, url_of
 from stateward_adapters.models.spec import ModelSpec, Usage
 from stateward_checks.values import JsonValue
 

@@ -4,6 +4,7 @@ from email.utils import formatdate
 
 import pytest
 
+from stateward_adapters.models import provider
 from stateward_adapters.models.chat import ChatClient
 from stateward_adapters.models.spec import ContextOverflowError, ModelError, ModelRejectedError, ModelSpec, Usage
 from tests.support.model_server import ModelServer, Raw, error
@@ -157,3 +158,19 @@ async def test_a_proxy_is_not_used_toward_this_machine(monkeypatch):
         monkeypatch.setenv("http_proxy", proxy.url.removesuffix("/v1"))
         monkeypatch.setenv("no_proxy", "")
         assert (await ask(server.spec())).text == "Direct."
+
+
+@pytest.mark.parametrize("proxy", ["socks://me:hidden@127.0.0.1:1", "http://me:hidden@127.0.0.1:port"])
+def test_a_proxy_that_cannot_be_used_is_named_without_its_password(monkeypatch, proxy):
+    monkeypatch.setenv("all_proxy", proxy)
+    monkeypatch.setenv("no_proxy", "")
+    with pytest.raises(ModelRejectedError, match="ALL_PROXY") as raised:
+        ChatClient(ModelSpec("small", "http://models.invalid/v1", "small"), print)
+    assert "hidden" not in str(raised.value)
+
+
+def test_certificates_that_cannot_be_read_are_named(monkeypatch, tmp_path):
+    monkeypatch.setenv("SSL_CERT_FILE", str(tmp_path / "missing.pem"))
+    provider._authorities.cache_clear()
+    with pytest.raises(ModelRejectedError, match="SSL_CERT_FILE"):
+        ChatClient(ModelSpec("small", "https://127.0.0.1:1/v1", "small"), print)
