@@ -28,8 +28,13 @@ _LABEL = r"(?:answer|verdict)"
 _WORD = rf"({'|'.join(_WORDS)})"
 # The word must stand apart, or before a new clause: "No idea" and "Yes and no" are not answers.
 _APART = r"[*\"']*[ \t]*(?:[.,:;!(\n—\u2013]|- |\Z|(?<= )(?:it|the|because)\b)"
-_LEADING_WORD = re.compile(rf"\W*(?:(?:the )?{_LABEL}(?: is)?\W+)?{_WORD}{_APART}", re.IGNORECASE)
-_CLOSING_WORD = re.compile(rf"(?:\n\W*|\b{_LABEL}\W+){_WORD}[*.!]*\Z", re.IGNORECASE)
+# No quotation mark may come before it, since a quoted "Yes, ..." is the agent's. "True, but ..." only concedes a point.
+_MARKUP = r"[^\w>\"'“„«\u2018]*"
+_LEADING_WORD = re.compile(rf"{_MARKUP}(?:(?:the )?{_LABEL}(?: is)?\W+)?(?!true,){_WORD}{_APART}", re.IGNORECASE)
+_CLOSING_WORD = re.compile(rf"(?:\n{_MARKUP}|\b{_LABEL}\W+){_WORD}[*.!]*\Z", re.IGNORECASE)
+_ONLY_WORD = re.compile(rf"\W*{_WORD}\W*\Z", re.IGNORECASE)
+# Too loose to give an answer, but enough to put a different one in doubt.
+_SECOND_THOUGHT = re.compile(rf"\b{_LABEL}(?: is)?\W+{_WORD}\b|\b(yes|no)\W*\Z", re.IGNORECASE)
 
 
 async def judge(model: ModelSpec, rubric: Rubric, response: str, spend: Callable[[Spender, Usage], None]) -> Judgement:
@@ -62,5 +67,8 @@ def _read_object(text: str) -> tuple[bool | None, str] | None:
 
 
 def _read_prose(text: str) -> tuple[bool | None, str]:
-    answers = {_WORDS[found[1].lower()] for found in (_LEADING_WORD.match(text), _CLOSING_WORD.search(text)) if found}
-    return answers.pop() if len(answers) == 1 else None, text
+    """The answer with which the text begins or ends, unless it also gives the opposite one."""
+    plain = _ONLY_WORD.match(text), _LEADING_WORD.match(text), _CLOSING_WORD.search(text)
+    answers = {_WORDS[found[1].lower()] for found in plain if found}
+    others = {_WORDS[(found[1] or found[2]).lower()] for found in _SECOND_THOUGHT.finditer(text)}
+    return answers.pop() if len(answers) == 1 and others <= answers else None, text

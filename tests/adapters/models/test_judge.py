@@ -46,6 +46,9 @@ async def test_the_response_is_quoted_as_data_and_the_wanted_answer_is_not_told(
         ("The answer is no.", False),
         ("Reasoning: it says 49.90.\nVerdict: YES", True),
         ('{"Verdict": "no"}', False),
+        ('"Yes."', True),
+        ('Answer: "no"', False),
+        ("No, that is not true.", False),
     ],
 )
 async def test_a_clear_answer_is_read(reply, answer):
@@ -69,6 +72,12 @@ async def test_a_clear_answer_is_read(reply, answer):
         '{"reasons": "No."}',
         '{"reasons": "It says so.", "answer": "y',
         'The reply ends in {"answer": "yes"}, which is odd.',
+        '"Yes, your refund is on its way" does not state the amount.',
+        "> Yes, it is refunded.\n\nThis names no amount.",
+        "It names no amount, and says only:\n> Yes.",
+        "True, it mentions a refund, but it gives no amount.",
+        "Yes, it mentions a refund but no amount, so the answer is no, strictly.",
+        "No, wait: it says 49.90. Yes.",
         "<think>Yes",
         error(500, "Down."),
     ],
