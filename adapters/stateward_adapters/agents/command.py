@@ -150,8 +150,8 @@ class _CommandSpeaker:
             environment["STATEWARD_PROMPT"] = values["prompt"]
         elif not self._is_handed_the_prompt_otherwise():
             self._complain(_NO_PROMPT_VARIABLE)
-        environment |= _loopback_past_proxies(environment)
         environment |= {name: template.render(values) for name, template in self._spec.env.items()}
+        environment |= _loopback_past_proxies(environment)
         if self._meter is not None:
             environment |= self._meter.variables(environment)
         return environment
@@ -183,7 +183,8 @@ def _loopback_past_proxies(environment: Mapping[str, str]) -> dict[str, str]:
     """Most HTTP clients would send even the trial's loopback URLs to a company's proxy, which cannot reach them."""
     if not any(name.lower() in ("http_proxy", "all_proxy") for name in environment):
         return {}
-    exempt = environment.get("no_proxy") or environment.get("NO_PROXY", "")
-    if exempt == "*":
-        return {}
-    return dict.fromkeys(("no_proxy", "NO_PROXY"), f"{exempt},127.0.0.1,localhost".lstrip(","))
+    lower, upper = environment.get("no_proxy", ""), environment.get("NO_PROXY", "")
+    exempt = {"no_proxy": lower or upper, "NO_PROXY": upper or lower}  # clients differ in which one they read
+    return {
+        name: hosts if hosts == "*" else f"{hosts},127.0.0.1,localhost".lstrip(",") for name, hosts in exempt.items()
+    }

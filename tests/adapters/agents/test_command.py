@@ -83,6 +83,13 @@ async def test_loopback_is_kept_from_a_proxy(stage):
     assert await stage.run(shell("echo $no_proxy"), environment=environment) == "intranet,127.0.0.1,localhost"
 
 
+async def test_loopback_is_kept_from_a_proxy_that_the_agents_entry_names(stage):
+    env = {"HTTP_PROXY": Template.literal("http://127.0.0.1:1"), "NO_PROXY": Template.literal("own")}
+    environment = {"PATH": "/usr/bin:/bin", "no_proxy": "inherited"}
+    exempt = await stage.run(shell("echo $NO_PROXY $no_proxy", env=env), environment=environment)
+    assert exempt == "own,127.0.0.1,localhost inherited,127.0.0.1,localhost"
+
+
 async def test_each_turn_sees_the_conversation_and_the_same_folder(stage):
     spec = shell("cat conf/p.txt /dev/stdin >> seen; cat seen", files={"conf/p.txt": hole("prompt")}, stdin="prompt")
     assert await stage.run(spec, TWO_TURNS) == "HelloHelloAgainAgain"
