@@ -8,7 +8,6 @@ from contextlib import asynccontextmanager
 from dataclasses import asdict
 from typing import NoReturn
 
-from stateward_adapters.agents.clock import TurnClock
 from stateward_adapters.agents.protocol import AgentFailedError, Briefing, ChatMessage, LoopAgentSpec, Speaker
 from stateward_adapters.agents.toolbox import Tool, Toolbox, open_toolbox
 from stateward_adapters.models.chat import ChatClient
@@ -35,18 +34,18 @@ class LoopAgent:
     async def start(self, briefing: Briefing) -> AsyncIterator[Speaker]:
         client = ChatClient(self._spec.model, lambda usage: briefing.spend("agent", usage), clock=briefing.clock)
         async with client, open_toolbox(briefing.servers) as toolbox:
-            yield _LoopSpeaker(self._spec, self._visible, client, toolbox, briefing.clock)
+            yield _LoopSpeaker(self._spec, self._visible, client, toolbox, briefing)
 
 
 class _LoopSpeaker:
     def __init__(
-        self, spec: LoopAgentSpec, visible: ToolFilter, client: ChatClient, toolbox: Toolbox, clock: TurnClock
+        self, spec: LoopAgentSpec, visible: ToolFilter, client: ChatClient, toolbox: Toolbox, briefing: Briefing
     ) -> None:
         self._spec = spec
         self._visible = visible
         self._client = client
         self._toolbox = toolbox
-        self._clock = clock
+        self._briefing = briefing
         self._history: list[dict[str, JsonValue]] = []
         """All that the model has seen, its calls and their results included."""
 
@@ -82,7 +81,7 @@ class _LoopSpeaker:
             for name, tool in tools.items()
         ]
         try:
-            with self._clock.held():
+            with self._briefing.clock.held():
                 return await self._client.complete(self._history, offered)
         except ContextOverflowError as error:
             raise AgentFailedError(str(error)) from None
@@ -91,8 +90,8 @@ class _LoopSpeaker:
         """What the model is told of its call. A mistake of its own goes back to it, to be mended."""
         if call.name in tools:
             server, name = tools[call.name].server, tools[call.name].name
-        elif call.name and self._toolbox.servers and not is_visible(self._visible, call.name):
-            server, name = self._toolbox.servers[0], call.name  # the gateway must see the attempt, and will refuse it
+        elif call.name and (hiding := self._servers_hiding(call.name)):
+            server, name = hiding[0], call.name  # the gateway must see the attempt, and will refuse it
         else:
             return f"Error: there is no tool `{call.name}`{suggest(call.name, tools)}"
         try:
@@ -101,6 +100,12 @@ class _LoopSpeaker:
             return f"Error: the arguments must be one JSON object ({error}). You sent: {call.arguments[:1000]}"
         result = await self._toolbox.call(server, name, arguments)
         return f"Error: {result.text}" if result.is_error else result.text
+
+    def _servers_hiding(self, tool: str) -> list[str]:
+        if not is_visible(self._visible, tool):
+            return self._toolbox.servers
+        filters = self._briefing.tool_filters
+        return [name for name in self._toolbox.servers if name in filters and not is_visible(filters[name], tool)]
 
 
 def name_tools(tools: Sequence[Tool]) -> dict[str, Tool]:

@@ -10,7 +10,7 @@ from stateward_adapters.agents.clock import TurnClock
 from stateward_adapters.models.spec import ModelSpec, Usage
 from stateward_adapters.template import Template
 from stateward_checks.errors import NOWHERE, Place, StatewardError
-from stateward_checks.task import ToolCall
+from stateward_checks.task import ToolCall, ToolFilter
 
 
 class AgentFailedError(StatewardError):
@@ -92,6 +92,8 @@ class Briefing:
     """Reports usage as it is incurred, so that a failed attempt is paid for too."""
     log: Callable[[str], None]
     """Records the end of the agent's stderr."""
+    tool_filters: Mapping[str, ToolFilter] = field(default_factory=dict)
+    """Each server's own `tools`. The tool loop tells by them a hidden tool from a made-up one; no model sees them."""
     clock: TurnClock = field(default_factory=TurnClock)
 
 

@@ -69,6 +69,13 @@ async def test_an_attempt_at_a_hidden_tool_is_left_for_the_gateway_to_see(stage,
     assert shop.calls == [("admin_wipe", {})]
 
 
+async def test_an_attempt_at_a_tool_that_a_server_hides_goes_to_that_server(stage, shop):
+    with ToolServer({"find": lambda _: "found"}) as crm, ModelServer(calls("admin_wipe"), "Sorry.") as model:
+        servers, filters = {"shop": shop.url, "crm": crm.url}, {"crm": ToolFilter(deny=("admin_*",))}
+        await stage.run(LoopAgentSpec(model.spec()), servers=servers, tool_filters=filters)
+    assert (shop.calls, crm.calls) == ([], [("admin_wipe", {})])
+
+
 async def test_tools_of_one_name_are_told_apart_by_their_server(stage, shop):
     with ToolServer({"refund": lambda _: "by crm"}) as crm, ModelServer(calls("crm__refund"), "Done.") as model:
         await stage.run(LoopAgentSpec(model.spec()), servers={"shop": shop.url, "crm": crm.url})
