@@ -51,6 +51,7 @@ class _Reader:
                 raise self._not_understood(statement)
 
     def _read(self, statement: ast.stmt, names: _Names, depth: int) -> bool:
+        """Note in `found` what the statement asserts. False if it is not understood, which refuses the whole test."""
         match statement:
             case ast.Pass() | ast.Expr(ast.Constant()):
                 return True
@@ -122,7 +123,7 @@ def _within(owner: _Meaning, key: _Meaning) -> _Meaning:
 
 
 def _always_fails(block: Sequence[ast.stmt]) -> bool:
-    """What comes before the last statement can only be wording the failure, unless it leaves."""
+    """Whether the block ends in a failed assertion, and cannot return before that."""
     if any(isinstance(node, ast.Return | ast.Yield | ast.YieldFrom) for each in block for node in ast.walk(each)):
         return False
     match block[-1]:

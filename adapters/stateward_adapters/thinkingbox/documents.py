@@ -1,5 +1,6 @@
 """Reading YAML as ThinkingBox types it (1.1), and writing YAML that a suite types the same way."""
 
+import json
 import math
 import re
 from datetime import date
@@ -16,7 +17,7 @@ _Kind = TypeVar("_Kind")
 _LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 _MAX_VALUES = 1_000_000
 _MAX_DEPTH = 90
-"""Both are within what a task file may hold. They count an alias as what it stands for."""
+"""Both are within what a task file may hold. An alias counts as all the values that it stands for."""
 
 _KIND_NAMES = {dict: "a mapping", list: "a list", str: "text", int: "a whole number"}
 _LIKE_A_NUMBER = re.compile(r"[-+]?\.?\d")
@@ -77,7 +78,7 @@ def _check_size(text: str, place: Place) -> None:
 
 def _plain(value: object) -> JsonValue:
     if isinstance(value, dict):
-        return {key if isinstance(key, str) else str(_plain(key)).lower(): _plain(each) for key, each in value.items()}
+        return {_key(_plain(key)): _plain(each) for key, each in value.items()}
     if isinstance(value, list):
         return list(map(_plain, value))
     if isinstance(value, date):
@@ -85,6 +86,10 @@ def _plain(value: object) -> JsonValue:
     if value is None or isinstance(value, str | int) or (isinstance(value, float) and math.isfinite(value)):
         return value
     raise ValueError(f"JSON cannot carry {value!r:.40}")
+
+
+def _key(value: JsonValue) -> str:
+    return value if isinstance(value, str) else json.dumps(value)
 
 
 def to_yaml(document: JsonValue) -> str:

@@ -100,7 +100,7 @@ def _store(server: str, options: Options, *, searches: bool) -> dict[str, JsonVa
 
 def _filled(word: str, launch: Launch, options: Options) -> str:
     """A format string of theirs, as a suite's text with placeholders."""
-    pieces = [""]
+    pieces = [""]  # plain text at the even positions, and what fills a hole at the odd ones
     try:
         for text, name, _, _ in string.Formatter().parse(word):
             pieces[-1] += text

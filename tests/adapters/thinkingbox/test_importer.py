@@ -199,6 +199,8 @@ def test_yaml_that_would_exhaust_memory_or_run_code_is_an_error(text):
 def test_their_yaml_is_typed_as_they_type_it():
     document = parse_yaml("{a: no, b: 010, c: 2025-10-01, 7: 1e3}", Place("data.yaml", 1))
     assert document == {"a": False, "b": 8, "c": "2025-10-01", "7": "1e3"}
+    keys = parse_yaml("{~: a, yes: b, 2025-10-01 09:30:00: c}", Place("data.yaml", 1))
+    assert list(keys) == ["null", "true", "2025-10-01T09:30:00"]
 
 
 _TEXT = st.text() | st.text("01eox.+-_: \n#")
