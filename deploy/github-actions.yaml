@@ -25,7 +25,7 @@ jobs:
         with:
           repository: ${{ env.STATEWARD_REPOSITORY }}
           ref: ${{ env.STATEWARD_REF }}
-          path: .stateward-source
+          path: .stateward-source # a private repository also needs a `token`
           persist-credentials: false
       - uses: actions/setup-python@v6
         with:

@@ -1,4 +1,4 @@
-# One run on a cluster that KubeRay makes for it: kubectl create -f deploy/kubernetes/ray-job.yaml
+# One run on a cluster that KubeRay (1.6 or later) makes for it: kubectl create -f deploy/kubernetes/ray-job.yaml
 # The driver runs on the head, which alone has the records and the signing key, and offers no CPU to trials.
 apiVersion: v1
 kind: PersistentVolumeClaim
