@@ -12,6 +12,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Protocol
 
+from stateward_adapters.disk import sync
 from stateward_adapters.stores.failures import explained
 from stateward_adapters.stores.locks import SourceLock, short_name, try_lock, unlock
 from stateward_adapters.stores.protocol import Diagnosis, StoreBusyError, StoreError, StoreSpec, Workspace
@@ -204,12 +205,3 @@ def require_writable(*paths: Path) -> None:
     for path in paths:
         if not os.access(path, os.W_OK):
             raise PermissionError(errno.EACCES, "`restore` could not write to it", str(path))
-
-
-def sync(path: Path) -> None:
-    """Make a file's content, or a folder's entries, survive a loss of power."""
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import msgspec
 
-from stateward_adapters.stores.custody import sync
+from stateward_adapters.disk import sync
 from stateward_checks.evidence import Change
 from stateward_checks.values import encode
 

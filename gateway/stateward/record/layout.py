@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Literal, NamedTuple, TypeAlias
 
 from stateward.record.ids import is_id
+from stateward_adapters.disk import sync as sync
 from stateward_checks.errors import SuiteError
 
 Part: TypeAlias = Literal["journal", "added", "run"]
@@ -104,15 +105,6 @@ def open_private(file: Path, flags: int) -> int:
 def write_private(file: Path, data: bytes) -> None:
     with os.fdopen(open_private(file, os.O_WRONLY | os.O_TRUNC), "wb") as stream:
         stream.write(data)
-
-
-def sync(path: Path) -> None:
-    """Put a file's contents, or a folder's names, on the disk."""
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
 
 
 def _records(folder: Path, prefix: str) -> Iterator[tuple[str, str]]:

@@ -6,7 +6,7 @@ import shutil
 import stat
 from pathlib import Path
 
-from stateward_adapters.stores.custody import sync
+from stateward_adapters.disk import sync
 from stateward_adapters.stores.folder.listing import Entry, Listing
 from stateward_adapters.stores.folder.shelf import Shelf
 

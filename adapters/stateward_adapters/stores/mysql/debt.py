@@ -16,7 +16,7 @@ from pathlib import Path
 import pymysql
 from pymysql.constants import ER
 
-from stateward_adapters.stores.custody import sync
+from stateward_adapters.disk import sync
 from stateward_adapters.stores.locks import short_name
 from stateward_adapters.stores.mysql.catalog import MARKER
 from stateward_adapters.stores.mysql.changes import changes_of

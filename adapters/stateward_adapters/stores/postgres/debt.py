@@ -19,7 +19,7 @@ from pathlib import Path
 import msgspec
 import psycopg
 
-from stateward_adapters.stores.custody import sync
+from stateward_adapters.disk import sync
 from stateward_adapters.stores.definitions import schema_changes
 from stateward_adapters.stores.postgres import own_schema
 from stateward_adapters.stores.postgres.catalog import read_catalog
