@@ -7,10 +7,9 @@ else the local one; its user must have every privilege.
 import contextlib
 import os
 import re
-import secrets
 import shutil
 import subprocess
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import pymysql
 import pytest
@@ -19,6 +18,7 @@ from sqlalchemy import make_url
 
 from stateward_adapters.stores.locks import short_name
 from tests.support.environments import unavailable
+from tests.support.server_database import ServerDatabase
 
 SERVER_URL = os.environ.get("STATEWARD_TEST_MYSQL_URL", "mysql://root@127.0.0.1:3306")
 
@@ -39,26 +39,18 @@ def execute(url, sql):
 
 
 @dataclass
-class Database:
-    name: str
-    is_mariadb: bool
-    users: list = field(default_factory=list)
-
-    @property
-    def url(self):
-        return self.url_with()
-
-    def url_with(self, **parts):
-        return make_url(SERVER_URL).set(**{"database": self.name, **parts}).render_as_string(hide_password=False)
+class Database(ServerDatabase):
+    server_url = SERVER_URL
+    is_mariadb: bool = False
 
     def execute(self, sql):
         return execute(self.url, sql)
 
     def user(self, *grants):
         """The URL of a new user, dropped with the database. A grant reads `SELECT ON {}.*`."""
-        name, password = f"{self.name}_u{len(self.users)}", f"pw{secrets.token_hex(8)}"
+        name, password = self._new_login()
         execute(SERVER_URL, f"CREATE USER {name}@'%' IDENTIFIED BY '{password}'")
-        self.users.append(name)
+        self.accounts.append(name)
         for grant in grants:
             execute(SERVER_URL, f"GRANT {grant.format(self.name)} TO {name}@'%'")
         return self.url_with(username=name, password=password)
@@ -88,14 +80,14 @@ def fresh_database(options="CHARACTER SET utf8mb4"):
         [(version,)] = execute(SERVER_URL, "SELECT VERSION()")
     except pymysql.OperationalError as error:
         unavailable(f"no MySQL or MariaDB server; set STATEWARD_TEST_MYSQL_URL ({error})")
-    database = Database(f"sw_test_{secrets.token_hex(5)}", "MariaDB" in version)
+    database = Database(is_mariadb="MariaDB" in version)
     execute(SERVER_URL, f"CREATE DATABASE {database.name} {options}")
     try:
         yield database
     finally:
         for name in (database.name, *database.copies()):
             execute(SERVER_URL, f"SET lock_wait_timeout = 60, foreign_key_checks = 0; DROP DATABASE IF EXISTS {name}")
-        for user in database.users:
+        for user in database.accounts:
             execute(SERVER_URL, f"DROP USER {user}@'%'")
 
 

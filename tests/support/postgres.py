@@ -6,30 +6,19 @@ names, else the local one. It must be PostgreSQL 15 or later, and the role a sup
 
 import contextlib
 import os
-import secrets
 import subprocess
-from dataclasses import dataclass, field
 
 import psycopg
 import pytest
-from sqlalchemy import make_url
 
 from tests.support.environments import unavailable
+from tests.support.server_database import ServerDatabase
 
 SERVER_URL = os.environ.get("STATEWARD_TEST_POSTGRES_URL", "postgresql://127.0.0.1:5432/postgres")
 
 
-@dataclass
-class Database:
-    name: str
-    roles: list = field(default_factory=list)
-
-    @property
-    def url(self):
-        return self.url_with()
-
-    def url_with(self, **parts):
-        return make_url(SERVER_URL).set(**{"database": self.name, **parts}).render_as_string(hide_password=False)
+class Database(ServerDatabase):
+    server_url = SERVER_URL
 
     def connect(self, *, autocommit=True):
         return psycopg.connect(self.url, autocommit=autocommit)
@@ -39,9 +28,9 @@ class Database:
 
     def role(self, options=""):
         """A new role that can log in, dropped with the database. Gives its name and its URL for this database."""
-        name, password = f"{self.name}_role{len(self.roles)}", f"pw{secrets.token_hex(8)}"
+        name, password = self._new_login()
         execute(SERVER_URL, f"CREATE ROLE {name} LOGIN PASSWORD '{password}' {options}")
-        self.roles.append(name)
+        self.accounts.append(name)
         return name, self.url_with(username=name, password=password)
 
     def dump(self):
@@ -75,13 +64,13 @@ def fresh_database(options=""):
         psycopg.connect(SERVER_URL, connect_timeout=30).close()
     except psycopg.OperationalError as error:
         unavailable(f"no PostgreSQL server; set STATEWARD_TEST_POSTGRES_URL ({error})")
-    database = Database(f"sw_test_{secrets.token_hex(5)}")
+    database = Database()
     execute(SERVER_URL, f"CREATE DATABASE {database.name} {options}")
     try:
         yield database
     finally:
         execute(SERVER_URL, f"DROP DATABASE IF EXISTS {database.name} WITH (FORCE)")
-        for role in database.roles:
+        for role in database.accounts:
             execute(SERVER_URL, f"DROP OWNED BY {role}; DROP ROLE {role}")
 
 

@@ -9,11 +9,12 @@ import os
 import shutil
 import tempfile
 from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
 
 from stateward_adapters.disk import sync
-from stateward_adapters.stores.failures import explained
+from stateward_adapters.stores.failures import busy, explained
 from stateward_adapters.stores.locks import SourceLock, short_name, try_lock, unlock
 from stateward_adapters.stores.protocol import Diagnosis, StoreBusyError, StoreError, StoreSpec, Workspace
 
@@ -35,6 +36,18 @@ class Source(Protocol):
 
     def restore(self, folder: Path) -> None:
         """Durably return to the state that `save` wrote. Safe to repeat after a crash at any point."""
+
+
+@dataclass(frozen=True, slots=True)
+class SourceAtPath:
+    """The start of a `Source` that is a file or a folder."""
+
+    path: Path
+    scratch: Path
+
+    @property
+    def identity(self) -> str:
+        return str(self.path)
 
 
 class Custody:
@@ -78,6 +91,13 @@ class Custody:
             self._held = None
         self._lock.release()
 
+    def close(self) -> None:
+        """Put back if that is still owed, and let go whether or not that worked."""
+        try:
+            self.put_back()
+        finally:
+            self.release()
+
     def recover(self) -> None:
         """Under `restore`, put back what a crashed trial left. The other isolations never write."""
         if self._spec.isolation == "restore" and self._leftovers():
@@ -104,7 +124,7 @@ class Custody:
 
     def _acquire(self, *, exclusive: bool) -> None:
         if not self._lock.acquire(exclusive=exclusive):
-            raise self._busy()
+            raise busy(self._spec.name)
 
     def _save(self) -> None:
         folder = Path(tempfile.mkdtemp(prefix=self._prefix, dir=self._durable))
@@ -186,7 +206,7 @@ class Custody:
         descriptor = os.open(folder, os.O_RDONLY)
         if not try_lock(descriptor, exclusive=True):
             os.close(descriptor)
-            raise self._busy()
+            raise busy(self._spec.name)
         return descriptor
 
     def _marker_file(self) -> Path:
@@ -195,9 +215,6 @@ class Custody:
             return self._durable / name
         beside = path.with_name(f".{path.name}.stateward-undo")
         return beside if beside.is_symlink() or os.access(path.parent, os.W_OK) else _SPARE_MARKER_FOLDER / name
-
-    def _busy(self) -> StoreBusyError:
-        return StoreBusyError(f"store `{self._spec.name}` is held by another trial; try again when that has finished")
 
 
 def require_writable(*paths: Path) -> None:

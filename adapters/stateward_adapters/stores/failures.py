@@ -1,12 +1,13 @@
-"""Turning what the file system and SQLite raise into a `StoreError` that names the cause and the cure."""
+"""The errors and diagnoses that several stores share. Each names the cause and the cure."""
 
 import contextlib
 import errno
 import sqlite3
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
-from stateward_adapters.stores.protocol import Diagnosis, StoreError
+from stateward_adapters.stores.protocol import Diagnosis, StoreBusyError, StoreError
 from stateward_checks.errors import StatewardError
+from stateward_checks.schema import Table
 
 _FREE_SPACE = "free some space, or move Stateward's home with `--home`"
 _CURE_BY_ERRNO = {
@@ -33,7 +34,7 @@ def sqlite_code(error: sqlite3.Error) -> int:
 
 @contextlib.contextmanager
 def explained(store: str, attempt: str) -> Iterator[None]:
-    """`attempt` completes the words "cannot ..."."""
+    """Turn what the file system and SQLite raise into a `StoreError`. `attempt` completes the words "cannot ..."."""
     try:
         yield
     except (OSError, sqlite3.Error) as error:
@@ -49,3 +50,17 @@ def as_problem(store: str, error: StatewardError) -> Diagnosis:
     message = str(error).removeprefix(f"store `{store}`: ")
     cause, _, cure = message.rpartition("; ")
     return Diagnosis("problem", cause, cure) if cause else Diagnosis("problem", message)
+
+
+def busy(store: str) -> StoreBusyError:
+    return StoreBusyError(f"store `{store}` is held by another trial; try again when that has finished")
+
+
+def warn_of_keyless(tables: Iterable[Table], lacking: str) -> Iterator[Diagnosis]:
+    """`lacking` completes the words "tables with no ..."."""
+    if keyless := [table.name for table in tables if not table.key]:
+        yield Diagnosis(
+            "warning",
+            f"an update shows as a delete and an insert in tables with no {lacking}: {', '.join(keyless)}",
+            "name the columns that identify their rows under `keys`",
+        )

@@ -7,14 +7,14 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 from stateward_adapters.stores.custody import Custody
+from stateward_adapters.stores.custody_session import CustodySession
 from stateward_adapters.stores.failures import explained
 from stateward_adapters.stores.folder.listing import Listing, scan
 from stateward_adapters.stores.folder.rebuild import remove
 from stateward_adapters.stores.folder.rows import FILES, changes, rows
 from stateward_adapters.stores.folder.shelf import Shelf
 from stateward_adapters.stores.folder.source import saved_listing
-from stateward_adapters.stores.pacing import Pacer
-from stateward_adapters.stores.protocol import Pace, StoreSpec
+from stateward_adapters.stores.protocol import StoreSpec
 from stateward_adapters.stores.sqlite.query import query_rows
 from stateward_checks.errors import SuiteError
 from stateward_checks.evidence import Change
@@ -23,7 +23,7 @@ from stateward_checks.task import SetupStep, WriteFile
 from stateward_checks.values import Row
 
 
-class FolderSession:
+class FolderSession(CustodySession):
     method = "file times and digests"
 
     def __init__(
@@ -36,24 +36,14 @@ class FolderSession:
         custody: Custody | None,
     ) -> None:
         """`scratch` is this session's to remove. A copy has a `baseline`, and a source has a `custody`."""
+        super().__init__(spec, custody)
         self.schema = schema
         self.address: Mapping[str, str] = {"path": str(root), "url": root.as_uri()}
-        self._spec = spec
         self._root = root
         self._scratch = scratch
-        self._custody = custody
         (scratch / "shelf").mkdir()
         self._shelf = Shelf(scratch / "shelf", baseline)
         self._listing: Listing = {}
-        self._pacer = Pacer(spec.isolation)
-
-    @property
-    def pace(self) -> Pace:
-        return self._pacer.pace
-
-    def hold(self, *, graded: bool) -> None:
-        if self._custody is not None:
-            self._custody.hold(graded=graded)
 
     def apply(self, step: SetupStep) -> None:
         if not isinstance(step, WriteFile):
@@ -87,9 +77,6 @@ class FolderSession:
                 self._shelf.discard(digest)
             self._listing = listing
 
-    def writing(self) -> bool:
-        return False
-
     def query(self, sql: str, *, timeout: float, max_rows: int) -> Sequence[Row]:
         with self._reading():
             files = rows(scan(self._root, self._shelf, self._listing), self._shelf)
@@ -110,11 +97,10 @@ class FolderSession:
         return changes(before, after, self._shelf)
 
     def close(self) -> None:
-        with contextlib.ExitStack() as closing:
-            closing.callback(remove, self._scratch)
-            if self._custody is not None:
-                closing.callback(self._custody.release)
-                self._custody.put_back()
+        try:
+            super().close()
+        finally:
+            remove(self._scratch)
 
     def _reading(self) -> contextlib.AbstractContextManager[None]:
         return explained(self._spec.name, "read the folder")

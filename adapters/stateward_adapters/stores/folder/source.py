@@ -3,10 +3,9 @@
 import json
 import os
 import tempfile
-from dataclasses import dataclass
 from pathlib import Path
 
-from stateward_adapters.stores.custody import require_writable
+from stateward_adapters.stores.custody import SourceAtPath, require_writable
 from stateward_adapters.stores.folder.listing import Entry, Listing, scan
 from stateward_adapters.stores.folder.rebuild import rebuild
 from stateward_adapters.stores.folder.shelf import Shelf
@@ -15,15 +14,7 @@ from stateward_adapters.stores.stamps import Stamp
 _LISTING = "listing.json"
 
 
-@dataclass(frozen=True, slots=True)
-class SourceFolder:
-    path: Path
-    scratch: Path
-
-    @property
-    def identity(self) -> str:
-        return str(self.path)
-
+class SourceFolder(SourceAtPath):
     def save(self, folder: Path) -> None:
         listing = scan(self.path, Shelf(folder))
         # A subfolder of our own can be made writable again.

@@ -4,13 +4,13 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from stateward_adapters.stores.declared import with_declarations
 from stateward_adapters.stores.definitions import schema_changes
-from stateward_adapters.stores.failures import as_problem, explained
+from stateward_adapters.stores.failures import as_problem, busy, explained
 from stateward_adapters.stores.generic.database import Database
 from stateward_adapters.stores.generic.tables import Shape, read_shape, rows_of
 from stateward_adapters.stores.locks import SourceLock
 from stateward_adapters.stores.mirror import Mirror
 from stateward_adapters.stores.pacing import Pacer
-from stateward_adapters.stores.protocol import CallTool, Diagnosis, Pace, Session, StoreBusyError, StoreSpec, Workspace
+from stateward_adapters.stores.protocol import CallTool, Diagnosis, Pace, Session, StoreSpec, Workspace
 from stateward_checks.errors import StatewardError, SuiteError
 from stateward_checks.evidence import Change
 from stateward_checks.schema import Schema
@@ -88,7 +88,7 @@ class GenericSession:
         with explained(self._spec.name, "take hold of the database"):
             self._lock.release()
             if not self._lock.acquire(exclusive=graded):
-                raise StoreBusyError(f"store `{self._spec.name}` is held by another trial, perhaps of another process")
+                raise busy(self._spec.name)
 
     def apply(self, step: SetupStep) -> None:
         raise SuiteError(f"store `{self._spec.name}` is only observed, so a task cannot set it up", step.place)

@@ -6,7 +6,6 @@ number, and while the maker lives it holds a lock on that number, which any mach
 """
 
 import contextlib
-import itertools
 import re
 import secrets
 import threading
@@ -16,20 +15,19 @@ import pymysql
 from stateward_adapters.stores.locks import short_name
 from stateward_adapters.stores.mysql.connection import Connection
 from stateward_adapters.stores.mysql.server import Server
+from stateward_adapters.stores.server_databases import OwnDatabases
 
 
 def _marked(stem: str) -> str:
     return f"{stem}_{short_name(f'a copy made by Stateward: {stem}')[:8]}"
 
 
-class Databases:
+class Databases(OwnDatabases[Connection]):
     def __init__(self, server: Server) -> None:
+        super().__init__()
         self._server = server
         self._prefix = f"stateward_{short_name(server.database)[:8]}"
         self._maker = f"{self._prefix}_{secrets.token_hex(4)}"
-        self._numbers = itertools.count()
-        self._made: set[str] = set()
-        self._sign_of_life: Connection | None = None
         self._turn = threading.Lock()
 
     def create(self, connection: Connection, options: str) -> str:
@@ -42,21 +40,6 @@ class Databases:
         connection.execute(f"USE {name}")
         return name
 
-    def drop(self, name: str) -> None:
-        """It fails while another connection has a transaction open there. `close` then tries again."""
-        if name in self._made:
-            with contextlib.closing(self._server.connect(None)) as connection:
-                connection.execute(f"DROP DATABASE IF EXISTS {name}")
-            self._made.discard(name)
-
-    def close(self) -> None:
-        with contextlib.ExitStack() as steps:
-            if self._sign_of_life:
-                steps.callback(self._sign_of_life.close)
-                self._sign_of_life = None
-            for name in sorted(self._made):
-                steps.callback(self.drop, name)
-
     def abandoned(self, connection: Connection) -> list[str]:
         """The copies of this source whose makers are gone."""
         pattern = re.compile(rf"(?P<stem>(?P<maker>{self._prefix}_[0-9a-f]{{8}})_\d+)_[0-9a-f]{{8}}")
@@ -67,6 +50,11 @@ class Databases:
             and name == _marked(parts["stem"])
             and connection.text(f"SELECT IS_FREE_LOCK('{parts['maker']}')") == "1"
         ]
+
+    def _drop(self, name: str) -> None:
+        """It fails while another connection has a transaction open there."""
+        with contextlib.closing(self._server.connect(None)) as connection:
+            connection.execute(f"DROP DATABASE IF EXISTS {name}")
 
     def _show_life(self) -> None:
         if self._sign_of_life:

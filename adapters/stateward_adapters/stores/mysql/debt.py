@@ -67,7 +67,7 @@ class Debt:
         with contextlib.closing(Image(file)) as origin, contextlib.ExitStack() as on_failure:
             if not self._note():
                 # The trial destroyed the marker. Should we be cut off now, the file is still owed.
-                _insistence(file).touch()
+                _owed_flag(file).touch()
                 sync(file.parent)
             undo = Undo(self._server, self._connection, origin, self._workspace.scratch)
             departure = undo.departure()
@@ -78,7 +78,7 @@ class Debt:
             # In this order, a crash between the two leaves a file that nothing asks for.
             if self._note():
                 self._connection.execute(f"DROP PROCEDURE {self._marker}")
-            _insistence(file).unlink(missing_ok=True)
+            _owed_flag(file).unlink(missing_ok=True)
             file.unlink()
             sync(file.parent)
             on_failure.pop_all()
@@ -95,7 +95,7 @@ class Debt:
         for file in [*marked, *reversed(self.own_files())]:
             if not file.exists():
                 continue
-            if file in marked or _insistence(file).exists() or not is_there:
+            if file in marked or _owed_flag(file).exists() or not is_there:
                 record = durable / f"{self._prefix}reverted-{time.time_ns()}.jsonl"
                 self.settle(file, record=record).image.discard()
                 said.append(f"put `{database}` back as it was before an interrupted trial{where_listed(record)}")
@@ -148,5 +148,6 @@ class Debt:
         return _NOTE.fullmatch(found[0][0]) if found else None
 
 
-def _insistence(file: Path) -> Path:
+def _owed_flag(file: Path) -> Path:
+    """While this exists, the undo data is applied even though the database has no marker that asks for it."""
     return file.with_suffix(".owed")

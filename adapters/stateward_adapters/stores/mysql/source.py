@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pymysql
 
+from stateward_adapters.stores.failures import busy
 from stateward_adapters.stores.mysql.changes import changes_of
 from stateward_adapters.stores.mysql.connection import Connection
 from stateward_adapters.stores.mysql.debt import Debt
@@ -16,9 +17,8 @@ from stateward_adapters.stores.mysql.lock import DatabaseLock
 from stateward_adapters.stores.mysql.look import Shift, look
 from stateward_adapters.stores.mysql.server import Server
 from stateward_adapters.stores.mysql.session import DatabaseSession
-from stateward_adapters.stores.protocol import StoreBusyError, StoreSpec, Workspace
+from stateward_adapters.stores.protocol import StoreSpec, Workspace
 from stateward_checks.evidence import Change
-from stateward_checks.task import SetupStep
 
 logger = logging.getLogger(__name__)
 
@@ -41,11 +41,6 @@ class SourceSession(DatabaseSession):
             self._let_go()
             raise
 
-    def apply(self, step: SetupStep) -> None:
-        if self._spec.isolation == "restore" and self._owed is None:
-            raise self._server.error("a setup can only run in a graded trial, which is put back")
-        super().apply(step)
-
     def put_back(self) -> Iterable[Change]:
         if self._owed is None:
             return ()
@@ -63,17 +58,22 @@ class SourceSession(DatabaseSession):
             self._owed = None
             self._let_go()
 
+    def _has_undo_data(self) -> bool:
+        return self._owed is not None
+
     def _hold(self, *, graded: bool) -> None:
         connection, lock = self._connect()
         restores = self._spec.isolation == "restore"
         debt = Debt(self._server, self._spec, connection, self._workspace)
         if graded or (restores and debt.is_owed()):
-            self._need(lock.take_alone())
+            if not lock.take_alone():
+                raise busy(self._spec.name)
             for line in debt.recover() if restores else ():
                 logger.warning(line, extra={"store": self._spec.name})
         if not graded:
             lock.release()
-            self._need(lock.share())
+            if not lock.share():
+                raise busy(self._spec.name)
         self._image = image = Image.within(self._scratch)
         if graded and restores:
             look(connection, self._database, image)
@@ -97,7 +97,7 @@ class SourceSession(DatabaseSession):
         connection, lock = self._connect()
         if not lock.take_alone(patience=5):
             connection.close()
-            self._need(False)
+            raise busy(self._spec.name)
         return connection
 
     def _listed(self, undone: Shift) -> Iterator[Change]:
@@ -112,7 +112,3 @@ class SourceSession(DatabaseSession):
         if undone:
             undone.image.discard()
         super()._let_go()
-
-    def _need(self, locked: bool) -> None:
-        if not locked:
-            raise StoreBusyError(f"store `{self._spec.name}` is held by another trial, perhaps of another process")

@@ -6,7 +6,6 @@ from collections.abc import Iterable, Iterator
 import pymysql
 
 from stateward_adapters.stores.declared import with_declarations
-from stateward_adapters.stores.failures import as_problem
 from stateward_adapters.stores.mysql import diagnosis
 from stateward_adapters.stores.mysql.catalog import read_catalog
 from stateward_adapters.stores.mysql.clone import Copies, digest_of
@@ -18,23 +17,21 @@ from stateward_adapters.stores.mysql.lock import DatabaseLock
 from stateward_adapters.stores.mysql.look import look
 from stateward_adapters.stores.mysql.server import Server
 from stateward_adapters.stores.mysql.source import SourceSession
-from stateward_adapters.stores.protocol import CallTool, Diagnosis, Session, StoreError, StoreSpec, Workspace
+from stateward_adapters.stores.protocol import Diagnosis, Session, StoreSpec, Workspace
+from stateward_adapters.stores.server_store import ServerStore, warn_of_leftovers
 from stateward_checks.wording import counted
 
 
-class MysqlStore:
+class MysqlStore(ServerStore):
     def __init__(self, spec: StoreSpec, workspace: Workspace) -> None:
-        self._spec, self._workspace = spec, workspace
         self._server = Server(spec)
-        self._copies = Copies(self._server, spec, workspace.scratch)
+        super().__init__(spec, workspace, Copies(self._server, spec, workspace.scratch))
 
-    @property
-    def recipe(self) -> str | None:
-        return self._copies.recipe
+    def clean(self) -> Iterable[str]:
+        with self._source("clean the database") as connection:
+            return [*self._clean_source(connection), *self._drop_abandoned(connection)]
 
-    def prepare(self) -> str | None:
-        if self._spec.isolation == "clone":
-            return self._copies.prepare()
+    def _prepare_source(self) -> str | None:
         with self._source("reach the database") as connection:
             # Until a crashed trial is put back, the tables may not be those that the suite speaks of.
             debt, database = Debt(self._server, self._spec, connection, self._workspace), self._server.database
@@ -47,24 +44,12 @@ class MysqlStore:
             # Another process may have begun a trial meanwhile.
             return None if debt.is_owed() else digest
 
-    def open(self, call_tool: CallTool) -> Session:
-        if self._spec.isolation == "clone":
-            return self._copies.open()
+    def _open_source(self) -> Session:
         return SourceSession(self._server, self._spec, self._workspace)
 
-    def close(self) -> None:
-        self._copies.close()
-
-    def diagnose(self) -> Iterable[Diagnosis]:
-        try:
-            with self._server.explained("reach the database"), contextlib.closing(self._server.connect(None)) as source:
-                return list(self._diagnoses(source))
-        except StoreError as error:
-            return [as_problem(self._spec.name, error)]
-
-    def clean(self) -> Iterable[str]:
-        with self._source("clean the database") as connection:
-            return [*self._clean_source(connection), *self._drop_abandoned(connection)]
+    def _diagnose(self) -> list[Diagnosis]:
+        with self._server.explained("reach the database"), contextlib.closing(self._server.connect(None)) as source:
+            return list(self._diagnoses(source))
 
     def _digest(self, connection: Connection) -> str | None:
         image = Image.within(self._workspace.scratch)
@@ -122,10 +107,10 @@ class MysqlStore:
             yield from diagnosis.observe_obstacles(connection, database)
         if self._spec.reuse or self._spec.triggers:
             yield Diagnosis("warning", "`reuse` and `triggers` do nothing on MySQL and MariaDB", "remove them")
-        if Debt(self._server, self._spec, connection, self._workspace).is_owed():
-            yield Diagnosis("warning", "a trial is running, or crashed and is not yet put back", "stateward clean")
-        if abandoned := Databases(self._server).abandoned(connection):
-            yield Diagnosis("warning", f"dead processes left copies behind: {len(abandoned)}", "stateward clean")
+        yield from warn_of_leftovers(
+            is_owed=Debt(self._server, self._spec, connection, self._workspace).is_owed(),
+            abandoned_copies=Databases(self._server).abandoned(connection),
+        )
 
     @contextlib.contextmanager
     def _source(self, doing: str) -> Iterator[Connection]:

@@ -81,11 +81,14 @@ class Copies:
             with contextlib.closing(self._databases.connect(name)) as connection:
                 self._connection_limit = int(int(value(connection, "SHOW max_connections")) * CONNECTION_SHARE)
                 origin = self._instrument(connection, self._folder)
-            with self._databases.office() as connection:
+            with self._databases.administering() as connection:
                 connection.execute(f"ALTER DATABASE {name} ALLOW_CONNECTIONS false")
             with_declarations(origin.view.catalog.tables, self.spec)
             self._template = Copy(name, origin)
             return origin.digest()
+
+    def open(self) -> "CopySession":
+        return CopySession(self)
 
     def take(self) -> Copy:
         with self._lock:
@@ -93,7 +96,7 @@ class Copies:
                 return self._spare.pop()
         if (template := self._template) is None:
             raise self.server.error("a copy was asked for before its baseline was built")
-        with self.server.explained("make a copy"), self._databases.office() as connection:
+        with self.server.explained("make a copy"), self._databases.administering() as connection:
             return Copy(
                 self._databases.create(connection, f"TEMPLATE {template.name}", like=template.name), template.origin
             )

@@ -7,7 +7,6 @@ connections hold an advisory lock on that number, which any machine can see.
 
 import contextlib
 import hashlib
-import itertools
 import logging
 import re
 import secrets
@@ -17,6 +16,7 @@ from collections.abc import Iterator
 import psycopg
 
 from stateward_adapters.stores.postgres.server import Connection, Server, cause, identifier, literal, value
+from stateward_adapters.stores.server_databases import OwnDatabases
 
 MARK = 1937006964
 """The bytes of `stat`."""
@@ -36,16 +36,14 @@ _LIST_ITEM = re.compile(r'"((?:[^"]|"")*)"|([^,\s]+)')
 logger = logging.getLogger(__name__)
 
 
-class Databases:
+class Databases(OwnDatabases[Connection]):
     def __init__(self, server: Server) -> None:
+        super().__init__()
         self._server = server
         self._prefix = f"stateward_{hashlib.sha256(server.database.encode()).hexdigest()[:8]}_"
         self._maker = secrets.randbelow(2**31)
-        self._numbers = itertools.count()
-        self._made: set[str] = set()
         self._turns = threading.Semaphore(_AT_ONCE)
-        self._sign_of_life: Connection | None = None
-        self._office = "postgres"
+        self._maintenance_database = "postgres"
 
     def connect(self, database: str) -> Connection:
         """A connection that also shows our databases to be in use."""
@@ -54,22 +52,22 @@ class Databases:
         return connection
 
     @contextlib.contextmanager
-    def office(self) -> Iterator[Connection]:
+    def administering(self) -> Iterator[Connection]:
         """A connection for work on databases. It avoids the source, which cannot be a template while in use."""
         with self._turns:
             try:
-                connection = self.connect(self._office)
+                connection = self.connect(self._maintenance_database)
             except psycopg.OperationalError:
                 connection = self.connect(self._server.database)
-                self._office = self._server.database
+                self._maintenance_database = self._server.database
             with contextlib.closing(connection):
                 connection.execute("SET lock_timeout = '60s'")
                 yield connection
 
     def claim(self) -> None:
         """Call it before making any database."""
-        with self.office():
-            self._sign_of_life = self._sign_of_life or self.connect(self._office)
+        with self.administering():
+            self._sign_of_life = self._sign_of_life or self.connect(self._maintenance_database)
 
     def create(self, connection: Connection, options: str, *, like: str) -> str:
         """A new database, with the owner, settings and grants of `like`, which CREATE DATABASE leaves behind."""
@@ -95,21 +93,6 @@ class Databases:
                 logger.warning("a setting of the source is not copied", extra={"reason": cause(error)})
         return name
 
-    def drop(self, name: str) -> None:
-        """It ends whatever connections a trial's servers have left there. On failure, `close` tries again."""
-        if name in self._made:
-            with self.office() as connection:
-                connection.execute(f"DROP DATABASE IF EXISTS {name} WITH (FORCE)")
-            self._made.discard(name)
-
-    def close(self) -> None:
-        with contextlib.ExitStack() as steps:
-            if self._sign_of_life:
-                steps.callback(self._sign_of_life.close)
-                self._sign_of_life = None
-            for name in sorted(self._made):
-                steps.callback(self.drop, name)
-
     def abandoned(self, connection: Connection) -> list[str]:
         """The copies of this source whose makers are gone, and that we may drop."""
         ours = connection.execute(f"""
@@ -124,11 +107,16 @@ class Databases:
         return [name for (name,) in ours if name.split("_")[2] not in makers]
 
     def drop_abandoned(self) -> list[str]:
-        with self.office() as connection:
+        with self.administering() as connection:
             names = self.abandoned(connection)
             for name in names:
                 connection.execute(f"DROP DATABASE IF EXISTS {name} WITH (FORCE)")
         return names
+
+    def _drop(self, name: str) -> None:
+        """It ends whatever connections a trial's servers have left there."""
+        with self.administering() as connection:
+            connection.execute(f"DROP DATABASE IF EXISTS {name} WITH (FORCE)")
 
 
 def _assignment(setting: str) -> str:

@@ -91,7 +91,7 @@ class Debt:
             own_schema.write_note(connection, msgspec.json.encode(note).decode())
         return origin
 
-    def insist(self, origin: Origin) -> None:
+    def keep_owed(self, origin: Origin) -> None:
         """We have held the store all along, so a note that is gone was destroyed, not settled by another process."""
         manifest, note = self._manifest(), self._note()
         if manifest is None or (manifest.token and (note is None or note.token != manifest.token)):

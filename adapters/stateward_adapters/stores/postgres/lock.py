@@ -22,8 +22,8 @@ def take_alone(connection: Connection, *, patience: str = "200ms") -> bool:
     return True
 
 
-def is_alone(connection: Connection) -> bool:
-    """Take it alone if nobody else shares it."""
+def try_alone(connection: Connection) -> bool:
+    """Take it alone if nobody else shares it, without waiting."""
     return bool(value(connection, f"SELECT pg_try_advisory_lock({_STORE})"))
 
 

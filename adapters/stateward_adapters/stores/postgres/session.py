@@ -1,8 +1,8 @@
 """What every session does once it has a database and an origin."""
 
 import contextlib
-from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
+from abc import abstractmethod
+from collections.abc import Iterator, Sequence
 
 import psycopg
 
@@ -16,10 +16,9 @@ from stateward_adapters.stores.postgres.server import Connection, Server, value
 from stateward_adapters.stores.postgres.tally import Tally
 from stateward_adapters.stores.postgres.watcher import Watcher
 from stateward_adapters.stores.protocol import Pace, StoreSpec
-from stateward_checks.errors import SuiteError
+from stateward_adapters.stores.server_session import ServerSession
 from stateward_checks.evidence import Change
-from stateward_checks.schema import Schema
-from stateward_checks.task import SetupStep, Sql
+from stateward_checks.task import Sql
 from stateward_checks.values import Row
 
 # A transaction gets an id at its first write. Locks show what it wrote to, which pg_stat_activity may hide from us.
@@ -47,41 +46,20 @@ def changes_between(before: Catalog, after: Catalog, tally: Tally, spec: StoreSp
         yield from tally.changes(with_declarations(tables, spec, check=False))
 
 
-class DatabaseSession(ABC):
+class DatabaseSession(ServerSession):
     def __init__(self, server: Server, spec: StoreSpec, database: str) -> None:
-        self._server, self._spec, self._database = server, spec, database
+        super().__init__(spec, server.address(database))
+        self._server, self._database = server, database
         self._watcher: Watcher | None = None
-        self._schema: Schema = {}
-        self._put_off = False
-
-    @property
-    def address(self) -> Mapping[str, str]:
-        return self._server.address(self._database)
-
-    @property
-    def schema(self) -> Schema:
-        return self._schema
-
-    @property
-    def method(self) -> str:
-        method = self._watcher.method if self._watcher else "not begun"
-        return method + (", with a look put off by a lock" if self._put_off else "")
 
     @property
     def pace(self) -> Pace:
         return self._watcher.pace if self._watcher else "after_calls"
 
-    def apply(self, step: SetupStep) -> None:
-        if not isinstance(step, Sql):
-            raise SuiteError(f"store `{self._spec.name}` is a database, so its setup must be SQL", step.place)
-        if self._spec.isolation == "observe":
-            raise SuiteError(f"store `{self._spec.name}` is only observed, so a task cannot set it up", step.place)
-        run_script(self._server, self._database, step)
-
     def begin(self) -> None:
         with self._server.explained("read the starting state"), self._connected() as connection:
             self._watcher = self._start_watching(connection)
-        self._schema = with_declarations(self._watcher.view.catalog.tables, self._spec)
+        self.schema = with_declarations(self._watcher.view.catalog.tables, self._spec)
 
     def capture(self, *, final: bool = False) -> Iterator[Change]:
         watcher = self._watcher
@@ -100,7 +78,7 @@ class DatabaseSession(ABC):
                 return
             after = watcher.view.catalog
             if after.tables != before.tables:
-                self._schema = with_declarations(after.tables, self._spec, check=False)
+                self.schema = with_declarations(after.tables, self._spec, check=False)
             with delta:
                 yield from changes_between(before, after, delta, self._spec)
         if watcher.tampered:
@@ -116,6 +94,12 @@ class DatabaseSession(ABC):
     def query(self, sql: str, *, timeout: float, max_rows: int) -> Sequence[Row]:
         with self._server.explained("run a query"), self._connected() as connection:
             return run_query(self._server, connection, sql, timeout=timeout, max_rows=max_rows)
+
+    def _method(self) -> str:
+        return self._watcher.method if self._watcher else "not begun"
+
+    def _run_script(self, script: Sql) -> None:
+        run_script(self._server, self._database, script)
 
     @abstractmethod
     def _connected(self) -> contextlib.AbstractContextManager[Connection]: ...

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import psycopg
 
+from stateward_adapters.stores.failures import busy
 from stateward_adapters.stores.postgres import change_log, lock, own_schema
 from stateward_adapters.stores.postgres.change_log import ChangeLog
 from stateward_adapters.stores.postgres.debt import Debt
@@ -19,9 +20,8 @@ from stateward_adapters.stores.postgres.server import Connection, Server
 from stateward_adapters.stores.postgres.session import DatabaseSession, changes_between, is_writing
 from stateward_adapters.stores.postgres.undo import Departure
 from stateward_adapters.stores.postgres.watcher import Watcher
-from stateward_adapters.stores.protocol import StoreBusyError, StoreError, StoreSpec, Workspace
+from stateward_adapters.stores.protocol import StoreError, StoreSpec, Workspace
 from stateward_checks.evidence import Change
-from stateward_checks.task import SetupStep
 
 logger = logging.getLogger(__name__)
 
@@ -66,11 +66,6 @@ class SourceSession(DatabaseSession):
                 self.close()
             raise
 
-    def apply(self, step: SetupStep) -> None:
-        if self._spec.isolation == "restore" and self._owed is None:
-            raise self._server.error("a setup can only run in a graded trial, which is put back")
-        super().apply(step)
-
     def put_back(self) -> Iterable[Change]:
         if (origin := self._owed) is None:
             return ()
@@ -93,9 +88,12 @@ class SourceSession(DatabaseSession):
             self._disconnect()
             self._leftovers.close()
 
+    def _has_undo_data(self) -> bool:
+        return self._owed is not None
+
     def _hold_alone(self, connection: Connection) -> None:
         if not lock.take_alone(connection):
-            raise self._busy()
+            raise busy(self._spec.name)
         self._held = self._graded = True
         self._recover(connection)
         if self._spec.isolation == "restore":
@@ -107,12 +105,12 @@ class SourceSession(DatabaseSession):
 
     def _hold_shared(self, connection: Connection) -> None:
         with lock.door(connection):
-            first = lock.is_alone(connection)
+            first = lock.try_alone(connection)
             if first:
                 self._recover(connection)
                 self._install(connection)
             if not lock.share(connection):
-                raise self._busy()
+                raise busy(self._spec.name)
             self._held = True
             if not first and installs_log(self._spec):
                 self._log = change_log.join(connection, OWN_SCHEMA) if own_schema.is_usable(connection) else None
@@ -142,7 +140,7 @@ class SourceSession(DatabaseSession):
         if self._connection and not self._connection.closed:
             try:
                 debt = Debt(self._server, self._connection, self._workspace)
-                debt.insist(origin)
+                debt.keep_owed(origin)
                 return debt.settle(origin)
             except psycopg.OperationalError:
                 if not self._connection.closed:
@@ -151,7 +149,7 @@ class SourceSession(DatabaseSession):
         self._connection = self._server.connect(self._database)
         if not lock.take_alone(self._connection, patience="5s"):
             self._disconnect()
-            raise self._busy()
+            raise busy(self._spec.name)
         self._recover(self._connection)
         return None
 
@@ -162,7 +160,7 @@ class SourceSession(DatabaseSession):
     def _leave(self, connection: Connection) -> None:
         if installs_log(self._spec):
             with contextlib.nullcontext() if self._graded else lock.door(connection):
-                if lock.is_alone(connection):
+                if lock.try_alone(connection):
                     remove_log(connection)
                 lock.release(connection)
 
@@ -191,6 +189,3 @@ class SourceSession(DatabaseSession):
         if connection:
             with contextlib.closing(connection), contextlib.suppress(psycopg.Error):
                 lock.release(connection)
-
-    def _busy(self) -> StoreBusyError:
-        return StoreBusyError(f"store `{self._spec.name}` is held by another trial, perhaps of another process")

@@ -8,32 +8,35 @@ from pathlib import Path
 import psycopg
 
 from stateward_adapters.stores.declared import with_declarations
-from stateward_adapters.stores.failures import as_problem
 from stateward_adapters.stores.postgres import diagnosis, lock, own_schema
 from stateward_adapters.stores.postgres.catalog import Catalog, default_schema, read_catalog
-from stateward_adapters.stores.postgres.clone import Copies, CopySession
+from stateward_adapters.stores.postgres.clone import Copies
 from stateward_adapters.stores.postgres.databases import Databases
 from stateward_adapters.stores.postgres.debt import Debt
 from stateward_adapters.stores.postgres.origin import is_worth_reading, readable, take_origin
 from stateward_adapters.stores.postgres.server import Connection, Server
 from stateward_adapters.stores.postgres.source import SourceSession, installs_log, remove_log
-from stateward_adapters.stores.protocol import CallTool, Diagnosis, Session, StoreError, StoreSpec, Workspace
+from stateward_adapters.stores.protocol import Diagnosis, Session, StoreSpec, Workspace
+from stateward_adapters.stores.server_store import ServerStore, warn_of_leftovers
 from stateward_checks.wording import counted
 
 
-class PostgresStore:
+class PostgresStore(ServerStore):
     def __init__(self, spec: StoreSpec, workspace: Workspace) -> None:
-        self._spec, self._workspace = spec, workspace
         self._server = Server(spec)
-        self._copies = Copies(self._server, spec, workspace.scratch)
+        super().__init__(spec, workspace, Copies(self._server, spec, workspace.scratch))
 
-    @property
-    def recipe(self) -> str | None:
-        return self._copies.recipe
+    def clean(self) -> Iterable[str]:
+        said = []
+        with self._source("clean the database") as connection:
+            debt = Debt(self._server, connection, self._workspace)
+            if debt.has_traces() or own_schema.exists(connection):
+                said = self._clean_source(connection, debt)
+                lock.release(connection)
+        with self._server.explained("drop the copies of dead processes"):
+            return said + [f"dropped the copy `{name}`" for name in Databases(self._server).drop_abandoned()]
 
-    def prepare(self) -> str | None:
-        if self._spec.isolation == "clone":
-            return self._copies.prepare()
+    def _prepare_source(self) -> str | None:
         with self._source("reach the database") as connection:
             # Until a crashed trial is put back, the tables may not be those that the suite speaks of.
             debt = Debt(self._server, connection, self._workspace)
@@ -51,30 +54,12 @@ class PostgresStore:
                 # Another process may have begun a trial meanwhile.
                 return None if debt.is_owed() else origin.digest()
 
-    def open(self, call_tool: CallTool) -> Session:
-        if self._spec.isolation == "clone":
-            return CopySession(self._copies)
+    def _open_source(self) -> Session:
         return SourceSession(self._server, self._spec, self._workspace)
 
-    def close(self) -> None:
-        self._copies.close()
-
-    def diagnose(self) -> Iterable[Diagnosis]:
-        try:
-            with self._source("reach the database") as connection:
-                return list(self._diagnoses(connection))
-        except StoreError as error:
-            return [as_problem(self._spec.name, error)]
-
-    def clean(self) -> Iterable[str]:
-        said = []
-        with self._source("clean the database") as connection:
-            debt = Debt(self._server, connection, self._workspace)
-            if debt.has_traces() or own_schema.exists(connection):
-                said = self._clean_source(connection, debt)
-                lock.release(connection)
-        with self._server.explained("drop the copies of dead processes"):
-            return said + [f"dropped the copy `{name}`" for name in Databases(self._server).drop_abandoned()]
+    def _diagnose(self) -> list[Diagnosis]:
+        with self._source("reach the database") as connection:
+            return list(self._diagnoses(connection))
 
     def _clean_source(self, connection: Connection, debt: Debt) -> list[str]:
         if not lock.take_alone(connection, patience="2s"):
@@ -99,10 +84,10 @@ class PostgresStore:
             yield from diagnosis.for_log(connection, catalog)
         if self._spec.isolation == "restore":
             yield from diagnosis.for_restore(connection)
-        if Debt(self._server, connection, self._workspace).is_owed():
-            yield Diagnosis("warning", "a trial is running, or crashed and is not yet put back", "stateward clean")
-        if abandoned := Databases(self._server).abandoned(connection):
-            yield Diagnosis("warning", f"dead processes left copies behind: {len(abandoned)}", "stateward clean")
+        yield from warn_of_leftovers(
+            is_owed=Debt(self._server, connection, self._workspace).is_owed(),
+            abandoned_copies=Databases(self._server).abandoned(connection),
+        )
 
     def _catalog(self, connection: Connection) -> Catalog:
         optional = () if self._spec.isolation == "restore" else self._spec.ignore

@@ -54,7 +54,7 @@ def find_program(name: str, server_version: int) -> str | None:
 
 def copy_source(server: Server, databases: Databases, scratch: Path) -> str:
     source = server.database
-    with databases.office() as connection:
+    with databases.administering() as connection:
         if not may_create_databases(connection):
             role = value(connection, "SELECT quote_ident(current_user)")
             raise server.error(
@@ -84,7 +84,7 @@ def copy_source(server: Server, databases: Databases, scratch: Path) -> str:
                 cure = "end the transaction that has locked that table"
             raise server.error(f"cannot copy `{source}`: {failure}; {cure}")
         for concessions in _CONCESSIONS:
-            with databases.office() as connection:
+            with databases.administering() as connection:
                 name = databases.create(connection, options, like=source)
             if not (failure := _run(server, name, [restore, "--single-transaction", *concessions, file])):
                 return name

@@ -4,11 +4,11 @@ import contextlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from stateward_adapters.stores.custody import Custody
+from stateward_adapters.stores.custody_session import CustodySession
 from stateward_adapters.stores.declared import with_declarations
 from stateward_adapters.stores.failures import explained
 from stateward_adapters.stores.mirror import Mirror
-from stateward_adapters.stores.pacing import Pacer
-from stateward_adapters.stores.protocol import Command, Pace
+from stateward_adapters.stores.protocol import Command
 from stateward_adapters.stores.snapshot.source import SnapshotSource
 from stateward_adapters.stores.snapshot.tables import State, tables_of
 from stateward_adapters.stores.sqlite.query import query_rows
@@ -19,28 +19,21 @@ from stateward_checks.task import SetupStep, ToolCall
 from stateward_checks.values import Row
 
 
-class SnapshotSession:
+class SnapshotSession(CustodySession):
     def __init__(self, source: SnapshotSource, custody: Custody | None) -> None:
         """With no `custody`, the state lives in a server that this trial has to itself."""
+        super().__init__(source.spec, custody)
         self.address: Mapping[str, str] = {}
         self.schema: Schema = {}
         self.method = f"snapshots from a {'command' if isinstance(source.snapshot.source, Command) else 'tool'}"
         self._source = source
-        self._spec = source.spec
-        self._custody = custody
         self._tables: Mapping[str, Table] = {}
         self._start: State = {}
         self._state: State = {}
         self._owes_teardown = False
-        self._pacer = Pacer(source.spec.isolation)
-
-    @property
-    def pace(self) -> Pace:
-        return self._pacer.pace
 
     def hold(self, *, graded: bool) -> None:
-        if self._custody is not None:
-            self._custody.hold(graded=graded)
+        super().hold(graded=graded)
         # Ungraded traffic may have come since the last reset, so a graded trial begins with one as well.
         if graded and self._spec.isolation != "observe":
             self._source.reset()
@@ -64,9 +57,6 @@ class SnapshotSession:
         yield from self._changes(self._state, state)
         self._state = state
 
-    def writing(self) -> bool:
-        return False
-
     def query(self, sql: str, *, timeout: float, max_rows: int) -> Sequence[Row]:
         tables = [(table, self._state.get(name, ())) for name, table in self.schema.items()]
         with explained(self._spec.name, "load the snapshot for a query"):
@@ -81,13 +71,12 @@ class SnapshotSession:
             self._custody.put_back()
 
     def close(self) -> None:
-        with contextlib.ExitStack() as finally_:
-            if self._custody is not None:
-                finally_.callback(self._custody.release)
-                finally_.callback(self._custody.put_back)
+        try:
             if self._owes_teardown:
                 self._owes_teardown = False
                 self._source.tear_down()
+        finally:
+            super().close()
 
     def _read(self) -> State:
         with self._pacer.timing(), explained(self._spec.name, "take a snapshot"):

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 
 from stateward_adapters.stores.custody import Custody
 from stateward_adapters.stores.declared import with_declarations
-from stateward_adapters.stores.failures import as_problem
+from stateward_adapters.stores.failures import as_problem, warn_of_keyless
 from stateward_adapters.stores.protocol import (
     CallTool,
     Command,
@@ -59,12 +59,7 @@ class SnapshotStore:
             yield as_problem(self._spec.name, error)
             return
         yield Diagnosis("ok", f"its snapshot has {counted(len(schema), 'table')}")
-        if keyless := [name for name, table in schema.items() if not table.key]:
-            yield Diagnosis(
-                "warning",
-                f"an update shows as a delete and an insert in tables with no `id`: {', '.join(keyless)}",
-                "name the columns that identify their rows under `keys`",
-            )
+        yield from warn_of_keyless(schema.values(), "`id`")
 
     def clean(self) -> Iterable[str]:
         return Custody(self._spec, self._workspace, self._source(self._no_server)).clean() if self._is_shared else ()

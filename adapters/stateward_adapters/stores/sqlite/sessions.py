@@ -1,16 +1,12 @@
 """One trial's use of a SQLite file: its own copy, or the source."""
 
 import contextlib
-import shutil
-import sqlite3
-import stat
 import tempfile
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 
-from stateward_adapters.stores.custody import Custody, require_writable
+from stateward_adapters.stores.custody import Custody
 from stateward_adapters.stores.failures import explained
 from stateward_adapters.stores.pacing import Pacer
 from stateward_adapters.stores.protocol import Pace, StoreSpec, Workspace
@@ -18,18 +14,16 @@ from stateward_adapters.stores.sqlite.connections import beside
 from stateward_adapters.stores.sqlite.copies import Copy
 from stateward_adapters.stores.sqlite.images import Images
 from stateward_adapters.stores.sqlite.location import Location
-from stateward_adapters.stores.sqlite.pages import PagedFile
 from stateward_adapters.stores.sqlite.query import query_image
 from stateward_adapters.stores.sqlite.script import run_script
-from stateward_adapters.stores.sqlite.transfer import is_being_written, take_image, write_back
+from stateward_adapters.stores.sqlite.source import SAVED, SourceFile
+from stateward_adapters.stores.sqlite.transfer import is_being_written, take_image
 from stateward_adapters.stores.stamps import Stamp, stamp
 from stateward_checks.errors import SuiteError
 from stateward_checks.evidence import Change
 from stateward_checks.schema import Schema
 from stateward_checks.task import SetupStep, Sql
 from stateward_checks.values import Row
-
-_SAVED = "saved.db"
 
 
 class _Session(ABC):
@@ -101,43 +95,6 @@ class CopySession(_Session):
         return self._copy.images
 
 
-@dataclass(frozen=True, slots=True)
-class SourceFile:
-    """A source as `Custody` saves and restores it."""
-
-    path: Path
-    scratch: Path
-
-    @property
-    def identity(self) -> str:
-        return str(self.path)
-
-    def save(self, folder: Path) -> None:
-        take_image(self.path, folder / _SAVED)
-        require_writable(self.path, self.path.parent)
-        (folder / _SAVED).chmod(stat.S_IMODE(self.path.stat().st_mode))
-
-    def restore(self, folder: Path) -> None:
-        if self._equals(folder / _SAVED):
-            return
-        was_deleted = not self.path.exists()
-        write_back(folder / _SAVED, self.path)
-        if was_deleted:
-            shutil.copymode(folder / _SAVED, self.path)
-
-    def _equals(self, image: Path) -> bool:
-        with tempfile.TemporaryDirectory(dir=self.scratch) as folder:
-            try:
-                take_image(self.path, Path(folder, _SAVED))
-            except (OSError, sqlite3.Error):
-                return False
-            with (
-                contextlib.closing(PagedFile(image)) as saved,
-                contextlib.closing(PagedFile(Path(folder, _SAVED), saved.page_size)) as present,
-            ):
-                return not saved.differing(present)
-
-
 class SourceSession(_Session):
     method = "changed pages of a backup"
 
@@ -162,7 +119,7 @@ class SourceSession(_Session):
             return ()
         try:
             with self._reading():
-                reverted = self._new_images(saved / _SAVED)
+                reverted = self._new_images(saved / SAVED)
                 reverted.absorb_database(self._file)
         finally:
             self._custody.put_back()
@@ -171,10 +128,7 @@ class SourceSession(_Session):
     def close(self) -> None:
         with self._made:
             self._images = None
-            try:
-                self._custody.put_back()
-            finally:
-                self._custody.release()
+            self._custody.close()
 
     def _look(self, *, thorough: bool) -> Images:
         has_log = beside(self._file, "-wal").exists()
@@ -184,8 +138,8 @@ class SourceSession(_Session):
         settled = seen is not None and not has_log and not seen.seconds_until_settled()
         if self._images is None:
             with tempfile.TemporaryDirectory(dir=self._scratch) as folder, self._pacer.timing():
-                take_image(self._file, Path(folder, _SAVED))
-                self._images = self._new_images(Path(folder, _SAVED))
+                take_image(self._file, Path(folder, SAVED))
+                self._images = self._new_images(Path(folder, SAVED))
         else:
             with self._pacer.timing():
                 self._images.absorb_database(self._file)

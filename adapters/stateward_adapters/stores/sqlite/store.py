@@ -13,7 +13,7 @@ from pathlib import Path
 from stateward_adapters.stores.custody import Custody
 from stateward_adapters.stores.declared import with_declarations
 from stateward_adapters.stores.digest import recipe_digest
-from stateward_adapters.stores.failures import as_problem, explained
+from stateward_adapters.stores.failures import as_problem, explained, warn_of_keyless
 from stateward_adapters.stores.protocol import (
     CallTool,
     Diagnosis,
@@ -31,10 +31,12 @@ from stateward_adapters.stores.sqlite.images import digest_of_image
 from stateward_adapters.stores.sqlite.location import Location
 from stateward_adapters.stores.sqlite.pages import PagedFile
 from stateward_adapters.stores.sqlite.script import run_script
-from stateward_adapters.stores.sqlite.sessions import CopySession, SourceFile, SourceSession
+from stateward_adapters.stores.sqlite.sessions import CopySession, SourceSession
+from stateward_adapters.stores.sqlite.source import SourceFile
 from stateward_adapters.stores.sqlite.transfer import take_image
 from stateward_checks.errors import StatewardError, SuiteError
 from stateward_checks.task import Sql
+from stateward_checks.wording import counted
 
 _log = logging.getLogger(__name__)
 
@@ -107,20 +109,14 @@ class SqliteStore:
             yield as_problem(self._spec.name, error)
             return
         origin = str(path) if path is not None and path.exists() else "built by `setup` alone"
-        count = len(catalog.schema)
-        yield Diagnosis("ok", f"SQLite {sqlite3.sqlite_version}, {origin}, {count} table{'' if count == 1 else 's'}")
+        yield Diagnosis("ok", f"SQLite {sqlite3.sqlite_version}, {origin}, {counted(len(catalog.schema), 'table')}")
         if (
             self._spec.isolation == "restore"
             and path
             and not all(os.access(each, os.W_OK) for each in (path, path.parent))
         ):
             yield Diagnosis("problem", f"`restore` cannot write to {path}", "let this user write to it and its folder")
-        if keyless := [table.name for table in catalog.schema.values() if not table.key]:
-            yield Diagnosis(
-                "warning",
-                f"an update shows as a delete and an insert in tables with no primary key: {', '.join(keyless)}",
-                "name the columns that identify their rows under `keys`",
-            )
+        yield from warn_of_keyless(catalog.schema.values(), "primary key")
 
     def clean(self) -> Iterable[str]:
         return self._custody().clean() if self._location.path else ()

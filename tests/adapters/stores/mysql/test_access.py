@@ -22,7 +22,7 @@ def test_a_wrong_url_names_the_cause_and_the_cure_and_no_password(bench, mysql):
         closed = f"mysql://sam:hunter2@127.0.0.1:{unused.getsockname()[1]}/shop"
         for url, words in [
             (closed, "host, port"),
-            (mysql.url_with(username=mysql.users[0], password="hunter2"), "check the user and password"),
+            (mysql.url_with(username=mysql.accounts[0], password="hunter2"), "check the user and password"),
             (mysql.url_with(database=f"{mysql.name}_not"), "check the database name"),
             (closed.removesuffix("/shop"), "names no database"),
             (closed.replace("hunter2", "hunter2@x"), "%40"),

@@ -170,7 +170,7 @@ def test_a_connection_lost_in_the_middle_of_a_table_is_an_error(bench, mysql, mo
     session = bench.begin(bench.store(isolation="observe", url=url))
 
     def cut_off(cells):
-        ours = f"SELECT id FROM information_schema.processlist WHERE user = '{mysql.users[0]}'"
+        ours = f"SELECT id FROM information_schema.processlist WHERE user = '{mysql.accounts[0]}'"
         for (number,) in execute(SERVER_URL, ours):
             execute(SERVER_URL, f"KILL {number}")
         return b""

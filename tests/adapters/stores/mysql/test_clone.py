@@ -29,7 +29,7 @@ def test_a_copy_behaves_as_its_source_and_nothing_in_it_leads_back(bench, shop):
     before = shop.dump()
     store = bench.store()
     session = bench.begin(store)
-    url, copy = session.address["url"], Database(session.address["database"], shop.is_mariadb)
+    url, copy = session.address["url"], Database(session.address["database"], is_mariadb=shop.is_mariadb)
     assert shop.name not in copy.dump()
     rows = ("--compact", "--no-create-info", "--skip-triggers", "--skip-routines")
     assert copy.dump(*rows) == shop.dump(*rows)

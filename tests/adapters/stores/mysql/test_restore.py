@@ -177,7 +177,7 @@ def test_a_lost_connection_is_an_error_and_the_trial_is_still_put_back(bench, my
     mysql.execute("CREATE TABLE t (a INT)")
     session = bench.begin(bench.store(isolation="restore", url=mysql.user("ALL ON {}.*")))
     mysql.execute("INSERT INTO t VALUES (1)")
-    ours = f"SELECT max(id) FROM information_schema.processlist WHERE user = '{mysql.users[0]}'"
+    ours = f"SELECT max(id) FROM information_schema.processlist WHERE user = '{mysql.accounts[0]}'"
     execute(SERVER_URL, f"KILL {execute(SERVER_URL, ours)[0][0]}")
     with pytest.raises(StoreError, match="connection was lost"):
         list(session.capture())
