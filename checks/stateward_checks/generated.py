@@ -1,7 +1,8 @@
 """Which values of a set of effects are generated ids, and which cells hold them.
 
 A declared foreign key says so outright. Elsewhere an id such as `T-17` or a UUID is known wherever it appears. A bare
-number may be anything, so the column's name decides, and where it cannot, that id is not renamed at all.
+number may be anything, so a name decides: its column's or, inside a text, the word before it. Where the name cannot,
+that id is not renamed at all.
 """
 
 import re
@@ -17,11 +18,17 @@ Source: TypeAlias = tuple[str, str, str]
 """The store, table and column that make up an id."""
 
 ANYWHERE: Source = ("", "", "")
+"""Stands for the source of an id such as `T-17` or a UUID, which is the same id in whichever table it appears."""
 
 _WORD = re.compile(r"[\w-]+")
 _COUNTER = re.compile(r"-?\d{1,9}")
+# A number on its own, and so no part of a code, a time or a decimal; with the word before it, if there is one.
+_NUMBER_IN_TEXT = re.compile(
+    r"""(?:\b(?P<name>[^\W\d]\w*+)[\s"'#:=/\[]{1,4})?(?<![\w-])(?<!\d[.:])(?P<number>\d{1,9})(?![\w-]|[.:]\d)"""
+)
 _SQL_INSERT = re.compile(r"\b(insert|replace|merge|call|exec|execute)\b", re.IGNORECASE)
 _ID_WORDS = frozenset(["id", "ids", "ref", "key", "fk", "pk", "no", "number", "parent"])
+_ANY_ROW_WORDS = frozenset(["entity", "object", "record", "related", "resource", "row", "source", "target"])
 _MEASURE = re.compile(
     "age|amount|balance|cents|cost|count|days|duration|hours|index|level|line|minutes|month|nights|percent|points|"
     "position|price|priority|qty|quantity|rank|rating|score|seconds|size|stars|status|stock|sum|total|version|weight"
@@ -84,6 +91,13 @@ def scalars(name: str, value: Value | JsonValue) -> Iterator[tuple[str, Value]]:
         yield name, value
 
 
+def numbers_in(value: Value) -> Iterator[tuple[str, str, int]]:
+    """Each small number inside a longer text: the word before it or else "", its digits, and where they start."""
+    if isinstance(value, str) and not _COUNTER.fullmatch(value):
+        for found in _NUMBER_IN_TEXT.finditer(value):
+            yield found["name"] or "", found["number"], found.start("number")
+
+
 def is_chosen(
     effect: Effect, column: str, making: Sequence[JsonValue], earlier: Sequence[JsonValue], views: Views
 ) -> bool:
@@ -137,6 +151,11 @@ def _is_about(name: str, table: str) -> bool:
     return named[-1] in (stem, f"{stem}s", f"{stem}es", f"{stem[:-1]}ies")
 
 
+def _may_link_to_any_table(words: Sequence[str]) -> bool:
+    """`entity_id` and `parent`, but not `buyer_id` or `seat_number`, which say that they are about something else."""
+    return not _ID_WORDS.isdisjoint(words) and _ANY_ROW_WORDS.issuperset(set(words) - _ID_WORDS)
+
+
 class Links:
     """What the reference shows of where small numbers are ids. Both sides of a comparison are read by it."""
 
@@ -147,8 +166,8 @@ class Links:
         self.fixed: set[Id] = set()
         """Ids that are compared as they are."""
 
-    def learn(self, effect: Effect, name: str, holders: Sequence[Id]) -> None:
-        """A value under `name` equals the ids `holders`."""
+    def learn(self, effect: Effect, name: str, holders: Sequence[Id], *, in_text: bool = False) -> None:
+        """A number under `name` equals the ids `holders`: decide whether it is a link, a coincidence or unclear."""
         words = _words(name)
         if words and _MEASURE.fullmatch(words[-1]):
             return
@@ -156,7 +175,7 @@ class Links:
         if not named and any(_is_about(name, table) for table in self._tables):
             return  # It names a table whose new rows do not have this id.
         likely = named or holders
-        if len(likely) == 1 and (named or _ID_WORDS.intersection(words)):
+        if len(likely) == 1 and (named or (not in_text and _may_link_to_any_table(words))):
             source = likely[0].source
             if self.sources.setdefault((effect.store, effect.table, name), source) == source:
                 return

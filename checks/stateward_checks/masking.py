@@ -1,13 +1,23 @@
 """Effects with their generated ids taken out, so that two trials can be compared whatever ids each was given."""
 
 from collections import defaultdict
-from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from decimal import MAX_EMAX, MAX_PREC, MIN_EMIN, Context, Decimal
 
 from stateward_checks.effects import Views
 from stateward_checks.evidence import SCHEMA_OPS, Effect
-from stateward_checks.generated import ANYWHERE, Id, Links, declared_source, id_of, own_ids, scalars, words_in
+from stateward_checks.generated import (
+    ANYWHERE,
+    Id,
+    Links,
+    declared_source,
+    id_of,
+    numbers_in,
+    own_ids,
+    scalars,
+    words_in,
+)
 from stateward_checks.ignoring import TableView
 from stateward_checks.literals import NOT_JSON, document_of, text_of
 from stateward_checks.values import Json, JsonValue, Row, Value, identity, row_identity
@@ -30,6 +40,14 @@ class Masked:
     def shape(self) -> Hashable:
         return self.subject, frozenset(self.cells.items())
 
+    def text_with(self, column: str, renamed: Mapping[Id, Id]) -> str | None:
+        """A text that holds ids, as it would read with them renamed. None for any other cell."""
+        cell = self.cells.get(column)
+        if not isinstance(cell, tuple) or cell[0] != "text":
+            return None
+        ids = (renamed.get(each, each).text for path, each in self.holes if path[0] == column)
+        return "".join(next(ids) if piece == _HOLE else piece for piece in cell[1:])
+
 
 def written_cells(effect: Effect, view: TableView) -> Row:
     """An update is told by the columns that it changed: the others are the same on both sides."""
@@ -41,21 +59,27 @@ def written_cells(effect: Effect, view: TableView) -> Row:
     return {column: cell for column, cell in after.items() if cell is not None and not view.hides(column)}
 
 
-def learn_links(effects: Sequence[Effect], ids: Iterable[Id], views: Views, tables: Sequence[str]) -> Links:
+def learn_links(effects: Sequence[Effect], ids: Iterable[Id], views: Views) -> Links:
     holders: dict[str, list[Id]] = defaultdict(list)
     for each in ids:
         if each.source != ANYWHERE:
             holders[each.text].append(each)
-    links = Links(tables)
+    links = Links(views.tables)
     for effect in effects if holders else ():
         own = dict(own_ids(effect, views))
         for column, cell in written_cells(effect, views[effect.store, effect.table]).items():
             if column not in own and declared_source(views, effect.store, effect.table, column) is None:
-                for name, value in scalars(column, cell):
-                    others = [each for each in holders.get(text_of(value), ()) if each not in own.values()]
-                    if others:
-                        links.learn(effect, name, others)
+                for name, text, in_text in _possible_ids(column, cell):
+                    if others := [each for each in holders.get(text, ()) if each not in own.values()]:
+                        links.learn(effect, name, others, in_text=in_text)
     return links
+
+
+def _possible_ids(column: str, cell: Value) -> Iterator[tuple[str, str, bool]]:
+    """Each with the name nearest to it, and whether it stands inside a longer text."""
+    for name, value in scalars(column, cell):
+        yield name, text_of(value), False
+        yield from ((word, number, True) for word, number, _ in numbers_in(value))
 
 
 class Masker:
@@ -87,7 +111,18 @@ class Masker:
         found = id_of(declared_source(self._views, *place) or self._links.sources.get(place, place), value)
         return found if found in self._ids else None
 
-    def ids_within(self, text: str) -> list[str | Id]:
+    def ids_within(self, effect: Effect, text: str) -> list[str | Id]:
+        """The text in pieces, with each id a piece of its own."""
+        pieces: list[str | Id] = []
+        done = 0
+        for name, number, start in numbers_in(text) if self._links.sources else ():
+            source = self._links.sources.get((effect.store, effect.table, name))
+            if source is not None and Id(source, number) in self._ids:
+                pieces += [*self._long_ids_within(text[done:start]), Id(source, number)]
+                done = start + len(number)
+        return [*pieces, *self._long_ids_within(text[done:])]
+
+    def _long_ids_within(self, text: str) -> list[str | Id]:
         pieces = words_in(text) if self._any_in_text else [text]
         return [Id(ANYWHERE, piece) if Id(ANYWHERE, piece) in self._ids else piece for piece in pieces]
 
@@ -112,7 +147,7 @@ class _Walk:
         if (found := self.masker.id_in(self.effect, name, value)) is not None:
             self.holes.append((path, found))
             return *_HOLE, type(value).__name__
-        pieces = self.masker.ids_within(value) if isinstance(value, str) else []
+        pieces = self.masker.ids_within(self.effect, value) if isinstance(value, str) else []
         if not any(isinstance(piece, Id) for piece in pieces):
             # Inside a document 1.50 is 1.5, though 1.0 is not 1.
             return identity(value.normalize(_EXACT) if len(path) > 1 and isinstance(value, Decimal) else value)

@@ -9,7 +9,7 @@ from stateward_checks.effects import Views, net_effects
 from stateward_checks.errors import EvaluationError
 from stateward_checks.evidence import Change, Effect, Evidence, Step, StoreShape
 from stateward_checks.findings import Finding
-from stateward_checks.generated import ANYWHERE, Id, Links, is_chosen, own_ids, words_in
+from stateward_checks.generated import Id, Links, is_chosen, own_ids
 from stateward_checks.masking import Masked, Masker, learn_links
 from stateward_checks.matchers import RedactedError, Tester
 from stateward_checks.nearness import pair_by_nearness
@@ -89,7 +89,7 @@ def compare_with_reference(
     if not spare and Counter(each.shape for each in theirs) == Counter(each.shape for each in mine):
         return []
     if ids:
-        links = learn_links(wanted, ids, views, views.tables)
+        links = learn_links(wanted, ids, views)
         fixed = links.fixed | {*_chosen_ids(reference, wanted, views), *_ids_of_the_agents_choice(effects, reasons)}
         others = {each for effect in effects for _, each in own_ids(effect, views)}
         theirs, mine, spare = sides(links, ids - fixed, others - fixed)
@@ -211,9 +211,7 @@ class _Differences:
         if linked and (given := self._renamed.get(linked[0])) is not None:
             said = f"{describe_value(given.text)}, the id of the row that the reference links it to"
             return self._reasons.wrong_value(mine.effect, column, given.text, said)
-        if isinstance(wanted, str):  # It is worded with the ids that this trial's rows were given.
-            ids = (Id(ANYWHERE, piece) for piece in words_in(wanted))
-            wanted = "".join(self._renamed.get(each, each).text for each in ids)
+        wanted = theirs.text_with(column, self._renamed) or wanted
         said = "the id of a row that is missing" if linked else describe_value(wanted)
         found = (mine.effect.after or {}).get(column)
         if not linked and describe_value(found) == said and type(found) is not type(wanted):

@@ -42,10 +42,29 @@ def mentioning(first, second, body):
     return [*tickets, insert("comments", id="C-1", body=body)]
 
 
-def test_ids_inside_a_text_are_expected_as_the_trial_was_given_them():
-    body = "T-1, then T-2"
-    [found] = against(mentioning("T-1", "T-2", body), mentioning("T-2", "T-1", body), stores=DESK).findings
-    assert (found.actual, found.expected) == (body, "T-2, then T-1")
+@pytest.mark.parametrize(
+    ("one", "two", "body", "expected"),
+    [("T-1", "T-2", "T-1, then T-2", "T-2, then T-1"), (1, 2, "Ticket 1 of user 1", "Ticket 2 of user 1")],
+)
+def test_ids_inside_a_text_are_expected_as_the_trial_was_given_them(one, two, body, expected):
+    [found] = against(mentioning(one, two, body), mentioning(two, one, body), stores=DESK).findings
+    assert (found.actual, found.expected) == (body, expected)
+
+
+@pytest.mark.parametrize(
+    ("body", "status"),
+    [
+        ("Duplicate of #1.", "fail"),
+        ("1,7", "fail"),
+        ("the number 1", "fail"),
+        ("For user 1, quantity: 2", "pass"),
+        ("K-1 at 10:01:2 on 2026-1-2 for 1.2", "pass"),
+        ("7 kettles", "pass"),
+    ],
+)
+def test_an_id_that_a_number_in_a_text_may_mean_is_not_renamed(body, status):
+    assert against(mentioning(1, 2, body), mentioning(2, 1, body), stores=DESK).status == status
+    assert against(mentioning(1, 2, body), mentioning(1, 2, body), stores=DESK).status == "pass"
 
 
 @pytest.mark.parametrize(
@@ -118,6 +137,9 @@ def test_an_argument_that_went_to_another_column_did_not_choose_the_id():
         ((1, 2), lambda ticket: {"meta": Json.of({"tickets": [ticket]})}),
         (("T-1", "T-2"), lambda ticket: {"about": ticket}),
         (("T-1", "T-2"), lambda ticket: {"body": f"See {ticket}."}),
+        ((1, 2), lambda ticket: {"body": f"See ticket #{ticket}."}),
+        ((1, 2), lambda ticket: {"link": f"https://desk.example/tickets/{ticket}"}),
+        ((1, 2), lambda ticket: {"meta": f'{{"ticket_id": {ticket}}}'}),
     ],
 )
 def test_ids_are_followed_where_no_foreign_key_is_declared(ids, cell):
@@ -130,7 +152,10 @@ def test_ids_are_followed_where_no_foreign_key_is_declared(ids, cell):
     assert kinds(against(desk(one, two, one), desk(two, one, one), stores=DESK)) == ["wrong_value"]
 
 
-@pytest.mark.parametrize(("column", "status"), [("quantity", "pass"), ("user_id", "pass"), ("target", "fail")])
+@pytest.mark.parametrize(
+    ("column", "status"),
+    [("quantity", "pass"), ("user_id", "pass"), ("target", "fail"), ("buyer_id", "fail"), ("seat_number", "fail")],
+)
 def test_a_number_that_happens_to_equal_an_id_is_not_renamed(column, status):
     """Nothing tells whether `target` is a link, so the id stays as it is and a wrong parent cannot pass."""
 
