@@ -45,7 +45,7 @@ def grade(task: Task, evidence: Evidence, *, reference: Reference | None = None,
         return _verdict(findings)  # The evidence may have gaps, which would read as the agent's mistakes.
     tester = Tester(regex_seconds, evidence.redacted)
     try:
-        check_task(task, evidence.stores)
+        check_task(task, evidence.stores, evidence.steps)
         findings += bans.too_many_calls(task, evidence.calls)
         findings += _state_findings(task, evidence, reference, tester)
         findings += _invariant_findings(task, evidence)

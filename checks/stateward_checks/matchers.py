@@ -68,7 +68,7 @@ class Tester:
     redacted: bool = False
     labels: Mapping[str, Labelled] = field(default_factory=dict)
     wary: bool = False
-    """For `forbid`, where a miss is the unsafe side: `not` holds when in doubt, and the text "7.0" is the number 7."""
+    """For `forbid`, where a miss is the unsafe side, so that a value in doubt counts as a match."""
 
     def holds(self, matcher: task.Matcher, subject: Subject) -> bool:
         """Raises `EvaluationError` when the answer needs a redacted value, or a regex runs out of time."""
@@ -106,10 +106,19 @@ class Tester:
                 return True
             raise _needs(subject)
         if isinstance(matcher, task.Equals):
-            if self.wary and subject.kind == "any" and _same_number(matcher.value, cell):
-                return True
-            return literals.equals(matcher.value, cell, subject.kind, any_order=subject.any_order)
+            return self._equals(matcher.value, cell, subject)
         return None if cell is None else self._test_value(matcher, cell, subject)
+
+    def _equals(self, written: task.Written, cell: Value, subject: Subject) -> bool | None:
+        if self.wary and subject.kind == "any" and _is_same_once_converted(written, cell):
+            return True
+        outcome = literals.equals(written, cell, subject.kind, any_order=subject.any_order)
+        # A list is easily written for `one_of`. That must not let one of its items past a ban or a `not`.
+        if not outcome and isinstance(written, tuple):
+            items = (each for each in written if each is None or isinstance(each, task.Scalar))
+            if any(self._equals(each, cell, subject) for each in items):
+                return True if self.wary else None
+        return outcome
 
     def _test_value(self, matcher: task.Matcher, cell: Value, subject: Subject) -> bool | None:
         match matcher:
@@ -207,9 +216,12 @@ def _visible_part(cell: Value) -> Value:
     return REDACTED.sub("\uffff", str(cell))
 
 
-def _same_number(written: task.Written, cell: Value) -> bool:
+def _is_same_once_converted(written: task.Written, cell: Value) -> bool:
+    """Many servers take the text "7.0" for the number 7, and "True" or "yes" for true."""
     if not isinstance(written, task.Scalar) or written.quoted or not isinstance(cell, str):
         return False
+    if written.text.lower() in ("true", "false"):
+        return literals.equals(written, cell.strip(), "boolean") is True
     return literals.compare(cell.strip(), written) == 0
 
 

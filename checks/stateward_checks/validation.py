@@ -1,16 +1,29 @@
 """Whether a task makes sense for the stores that it will meet. A misspelt name must never grade as "no match"."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from difflib import get_close_matches
 
 from stateward_checks.effects import Views
 from stateward_checks.errors import Place, SuiteError, suggest
-from stateward_checks.evidence import SCHEMA_OPS, StoreShape
+from stateward_checks.evidence import SCHEMA_OPS, Step, StoreShape
 from stateward_checks.ignoring import TableView, glob_matches
-from stateward_checks.literals import instant_of, is_ordered, number_of
+from stateward_checks.literals import equals, instant_of, is_ordered, number_of
 from stateward_checks.matchers import leaves
 from stateward_checks.rows import conditions_of, labels_used, names_table
-from stateward_checks.task import Approx, Bound, CallRule, Condition, Delta, Matcher, Ref, RowRule, Rule, Task
+from stateward_checks.task import (
+    Approx,
+    Bound,
+    CallRule,
+    Condition,
+    Delta,
+    Equals,
+    Matcher,
+    Ref,
+    RowRule,
+    Rule,
+    Scalar,
+    Task,
+)
 
 
 def idle_ignores(shape: StoreShape) -> Iterator[str]:
@@ -23,14 +36,18 @@ def idle_ignores(shape: StoreShape) -> Iterator[str]:
             yield f"`ignore` names `{pattern}`, which the store lacks; did you mean `{nearest[0]}`?"
 
 
-def check_task(task: Task, stores: Mapping[str, StoreShape]) -> None:
-    """Raises `SuiteError`, with the place and the nearest valid name."""
-    _Checker(task, stores).check()
+def check_task(task: Task, stores: Mapping[str, StoreShape], steps: Iterable[Step] = ()) -> None:
+    """Raises `SuiteError`, with the place and the nearest valid name.
+
+    After a trial, `steps` tell which tables the agent made: a column that one of them lacks is not the task's mistake.
+    """
+    created = {(step.store, each.table) for step in steps for each in step.changes if each.op == "create"}
+    _Checker(task, stores, created).check()
 
 
 class _Checker:
-    def __init__(self, task: Task, stores: Mapping[str, StoreShape]) -> None:
-        self._task, self._stores, self._views = task, stores, Views(stores)
+    def __init__(self, task: Task, stores: Mapping[str, StoreShape], created: set[tuple[str, str]]) -> None:
+        self._task, self._stores, self._views, self._created = task, stores, Views(stores), created
         self._expect: Sequence[Rule] = () if isinstance(task.expect, str) else task.expect
         rules = (*self._expect, *task.allow)
         self._reshaping = [each for each in rules if isinstance(each, RowRule) and each.op in ("create", "alter")]
@@ -90,6 +107,8 @@ class _Checker:
                     name = f"{rule.table}.{condition.name}"
                     raise SuiteError(f"column `{name}` is hidden from `expect` by the store's `ignore`", place)
                 _check_bounds(condition, view, place)
+                if section == "forbid" and view.kind(condition.name) == "number":
+                    _check_banned_number(condition, place)
 
     def _view(self, rule: RowRule) -> TableView | None:
         """None for an object of the schema, and for a table that is yet to be created."""
@@ -120,7 +139,9 @@ class _Checker:
         view = self._view(rule)
         if view is None or view.table is None or view.table.open_ended:
             return
-        if any(self._same_object(each, rule) for each in self._reshaping):
+        # `create: "orders*"` is meant for indexes, and gives the table `orders` no new column.
+        is_new = not self._created.isdisjoint(self._views.named(rule.table))
+        if any(self._same_object(each, rule) for each in self._reshaping if is_new or each.op == "alter"):
             return
         known = [each.name for each in view.table.columns]
         if column not in known:
@@ -145,6 +166,14 @@ def _check_bounds(condition: Condition, view: TableView, place: Place) -> None:
         if isinstance(leaf, Bound) and kind in ("number", "timestamp", "date", "time") and not is_ordered(leaf.value):
             message = f"`{condition.name}` is a {kind} column, and `{leaf.relation}: {leaf.value.text}` is no {kind}"
             raise SuiteError(message, place)
+
+
+def _check_banned_number(condition: Condition, place: Place) -> None:
+    """Under `expect` such a slip fails every trial and is noticed. Under `forbid` it would quietly guard nothing."""
+    for leaf in leaves(condition.matcher):
+        match leaf:
+            case Equals(Scalar(text, quoted=False)) if equals(leaf.value, 0, "number") is None:
+                raise SuiteError(f"`{condition.name}` is a number column, and `{text}` is no number", place)
 
 
 def _place(condition: Condition, rule: Rule) -> Place:

@@ -145,6 +145,22 @@ class TestForbid:
     def test_the_refund_must_wait_for_the_identity_check(self, calls, found):
         assert kinds(verdict("forbid: [{call: refund, unless_after: verify}]", calls=calls)) == found
 
+    @pytest.mark.parametrize(("status", "found"), [("void", ["unauthorized"]), ("sent", [])])
+    def test_a_list_that_was_meant_as_one_of_still_bans(self, status, found):
+        written = "allow: [{update: orders}]\nforbid: [{update: orders, set: {status: [void, lost]}}]"
+        assert kinds(verdict(written, update("orders", PAID, status=status))) == found
+
+    @pytest.mark.parametrize(("force", "found"), [("True", ["unauthorized"]), ("1", ["unauthorized"]), ("no", [])])
+    def test_a_switch_that_is_sent_as_text_is_read_as_a_server_would(self, force, found):
+        written = "forbid: [{call: close, arguments: {force: true}}]"
+        assert kinds(verdict(written, calls=[call(1, "close", {"force": force})])) == found
+
+    def test_a_misspelt_column_is_excused_only_in_a_table_that_the_trial_created(self):
+        written = "allow: [{create: 'notes*'}, {insert: notes}]\nforbid: [{insert: notes, values: {bdy: x}}]"
+        made = Change("notes", "create", {}, None, {"definition": "..."})
+        assert verdict(written, insert("notes", id=1, body="x")).status == "error"
+        assert verdict(written, [made, insert("notes", id=1, body="x")]).status == "pass"
+
     def test_hidden_tools_and_max_calls(self):
         assert kinds(verdict(task(tools=ToolFilter(deny=("admin_*",))), calls=[call(1, "admin_x")])) == ["unauthorized"]
         calls = [call(1, "a"), call(2, "a", refused="max_calls")]

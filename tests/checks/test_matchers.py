@@ -42,6 +42,8 @@ CASES = [
     ("{not: null}", "text", [""], [None]),
     ("{not: paid}", "text", ["void", None], ["paid"]),
     ("{not: abc}", "number", [], [5]),
+    ("{not: [void, null]}", "text", ["paid", '["void"]'], ["void", None, '["void", null]']),
+    ("[1, 2]", "number", [], [1, 3]),
     ("{not: {gt: 5}}", "number", [5], [6, None, "abc", float("nan")]),
     ("{not: {contains: x}}", "text", ["y"], ["x", None]),
     ("{one_of: [1, null, {gt: 8}]}", "number", [1, None, 9], [2]),

@@ -40,6 +40,7 @@ def test_a_mistake_is_named_with_its_place(entry, said):
         ("expect: [{create: memos}, {insert: shop.memos, values: {a: 1}}]", "expect: [{insert: shop.memos}]"),
         ("expect: [{alter: orders}, {insert: orders, values: {a: 1}}]", "expect: [{insert: orders, values: {a: 1}}]"),
         ("expect: [{insert: crm.notes, values: {a: 1}}]", "expect: [{insert: shop.notes, values: {a: 1}}]"),
+        ("forbid: [{delete: orders, where: {total: 'n/a'}}]", "forbid: [{delete: orders, where: {total: $100}}]"),
         ("forbid: [{insert: access_log}]", "expect: [{insert: access_log}]"),
         ("allow: [{insert: sales.leads}, {insert: crm.sales.leads}]", "allow: [{insert: leads}]"),
     ],
