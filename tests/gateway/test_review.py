@@ -194,6 +194,20 @@ def test_regrade_works_out_the_reference_again_when_less_is_ignored(tmp_path):
     assert {each["task"]: kinds(each) for each in trials} == {"logs": [], "forgets": ["missing_effect"]}
 
 
+def test_regrade_works_out_the_reference_again_when_the_order_of_lists_comes_to_count(tmp_path):
+    dump = {"snapshot": {"server": "notes", "call": "recall"}, "unordered_lists": True}
+    suite = Notes(tmp_path, stores={"db": {"url": "sqlite:///notes.db"}, "memory": dump})
+    first, second = (
+        {"call": "remember", "arguments": {"queues": [{"id": 1, "order": order}]}} for order in ([1, 2], [2, 1])
+    )
+    suite.task(plan=[sql(SET)], setup={"memory": [first]}, expect="reference", reference=[*calls(SET), second])
+    suite.run(expect=0)
+    config = tmp_path / "stateward.yaml"
+    config.write_text(config.read_text().replace("unordered_lists: true", "unordered_lists: false"))
+    [trial] = json.loads(suite.command("regrade", "last", "--json", "-", expect=1).stdout)["trials"]
+    assert kinds(trial) == ["missing_effect"]
+
+
 def test_an_error_in_plain_words_is_noticed():
     answers = ["Database error: no such table", "Error: not found", "2 rows, no error: done", "[]"]
     assert [reads_like_an_error(call(1, "sql", text=each)) for each in answers] == [True, True, False, False]

@@ -60,8 +60,8 @@ async def _judge(config: SuiteConfig, home: Home, trial: TrialResult, work_out: 
         task = as_set_for(task, agent)
     written = await blocking(lambda: list(home.entries(trial.id)))
     entries = list(_as_watched_today(written, config))
-    # The recorded reference lacks what `ignore` hid then.
-    is_known = _ignored(written) <= _ignored(entries) and any(_is_reference_of(task, each) for each in entries)
+    # The recorded reference lacks the changes that `ignore` and `unordered_lists` hid then.
+    is_known = _hidden(written) <= _hidden(entries) and any(_is_reference_of(task, each) for each in entries)
     if task.expect == "reference" and not is_known:
         referenced, baseline = await work_out(task)
         if baseline != trial.provenance.baseline_hash:
@@ -82,9 +82,11 @@ def _is_reference_of(task: Task, stamped: Stamped) -> bool:
     return isinstance(stamped.entry, Referenced) and stamped.entry.reference_hash == task.hash
 
 
-def _ignored(entries: Iterable[Stamped]) -> set[tuple[str, str]]:
-    watching = (each.entry for each in entries if isinstance(each.entry, Watching))
-    return {(each.store, pattern) for each in watching for pattern in each.ignore}
+def _hidden(entries: Iterable[Stamped]) -> set[tuple[str, str | None]]:
+    """By store, each pattern of `ignore`, and None for the order of lists."""
+    watching = [each.entry for each in entries if isinstance(each.entry, Watching)]
+    patterns = ((each.store, pattern) for each in watching for pattern in each.ignore)
+    return {*patterns, *((each.store, None) for each in watching if each.unordered_lists)}
 
 
 def _as_watched_today(entries: Iterable[Stamped], config: SuiteConfig) -> Iterator[Stamped]:
