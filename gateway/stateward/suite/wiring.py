@@ -1,6 +1,7 @@
 """The rules between stores and servers: no write may go unseen, and no source may be harmed."""
 
 import os
+import re
 from collections.abc import Collection, Mapping
 from pathlib import Path
 
@@ -11,6 +12,11 @@ from stateward_adapters.template import Template
 from stateward_checks.errors import SuiteError
 from stateward_checks.task import ToolCall
 
+SERVER_URL = re.compile(
+    r"[\w+]+://(?:(?P<user>[^:@/]*)(?::[^/]*)?@)?(?P<host>\[[^\]]*\]|[^:/?]*)(?::(?P<port>\d+))?"
+    r"/(?P<database>[^/?]+)(?:\?.*)?"
+)
+USUAL_PORTS = {"postgresql": "5432", "postgres": "5432", "mysql": "3306", "mariadb": "3306"}
 # A copy shares its host, port, user and password with its source, so those alone lead a server to the source.
 _NAMES_THE_COPY = ("url", "path", "database")
 
@@ -53,6 +59,14 @@ def source_path(url: str | None, path: Path | None, folder: Path) -> Path | None
     return None if path is None else Path(os.path.realpath(folder / path))
 
 
+def server_database(url: str) -> tuple[str, str | None, str] | None:
+    """The host, port and name of a database on a server, whatever the URL's driver, user and options."""
+    if (parts := SERVER_URL.fullmatch(url)) is None:
+        return None
+    host = "localhost" if parts["host"] in ("", "127.0.0.1", "[::1]") else parts["host"].lower()
+    return host, parts["port"] or USUAL_PORTS.get(engine_of(url)), parts["database"]
+
+
 def _check_distinct(stores: Mapping[str, StoreSpec]) -> None:
     """A trial holds a source alone, so with two stores on one it would wait for itself."""
     names: dict[Path | str, str] = {}
@@ -81,9 +95,7 @@ def _check_started(server: ServerSpec, store: StoreSpec) -> None:
                 server.place,
             )
         return
-    holes = {name for template in templates for name in template.placeholders}
-    if any(f"stores.{store.name}.{part}" in holes for part in _NAMES_THE_COPY):
-        return
+    # Also where it is given the copy too, since nothing says which of the two it uses.
     for template in templates[1:]:
         if _names_source(template, store, server.cwd or store.folder):
             raise SuiteError(
@@ -91,7 +103,8 @@ def _check_started(server: ServerSpec, store: StoreSpec) -> None:
                 f"leave untouched; pass {_placeholder(store)} in its place",
                 template.place,
             )
-    if store.name in server.stores:
+    holes = {name for template in templates for name in template.placeholders}
+    if store.name in server.stores and holes.isdisjoint(f"stores.{store.name}.{part}" for part in _NAMES_THE_COPY):
         raise SuiteError(
             f"the server `{server.name}` uses the store `{store.name}` but is never told where a trial's copy is, so "
             f"it would write to the source; pass {_placeholder(store)} in `args` or `env`",
@@ -103,8 +116,9 @@ def _names_source(template: Template, store: StoreSpec, cwd: Path) -> bool:
     if template.placeholders:
         return False
     text = template.render({})
-    values = {text, text.partition("=")[2]} - {""}
-    source = source_path(store.url, store.path, store.folder)
-    # A bare word such as `outbox` may be anything; only what looks like a path is taken for one.
-    paths = [value for value in values if "/" in value or "." in value.strip(".")]
-    return store.url in values or any(source_path(None, Path(path), cwd) == source for path in paths)
+    # A bare word such as `outbox` may be anything; only what looks like a path or a URL is taken for one.
+    values = [value for value in (text, text.partition("=")[2]) if "/" in value or "." in value.strip(".")]
+    if (source := source_path(store.url, store.path, store.folder)) is not None:
+        return store.url in values or any(source_path(value, Path(value), cwd) == source for value in values)
+    database = server_database(store.url or "")
+    return store.url in values or (database is not None and database in map(server_database, values))

@@ -6,6 +6,7 @@ from stateward.suite.config import Limits
 from stateward_checks.task import ToolFilter
 
 DB = "stores:\n  db: {url: 'postgresql://app@h/shop'}\n"
+FILE = "stores: {a: {url: 'sqlite:///a.db'}}\nservers:\n"
 WIRED = DB + "servers:\n  a: {command: [x, '${stores.db.url}']}\n"
 MODEL = "models: {m: {base_url: 'http://127.0.0.1/v1', model: x}}\n"
 
@@ -69,7 +70,10 @@ MISTAKES = [
     (DB + "servers:\n  a: {command: x, stores: [db]}", 4, "never told where a trial's copy is"),
     (DB + "servers:\n  a: {command: [x, '${stores.db.host}', shop]}", 4, "never told where a trial's copy is"),
     (WIRED + "  b: {command: [x, '--dsn=postgresql://app@h/shop']}", 5, "is handed the source"),
-    ("stores: {a: {url: 'sqlite:///a.db'}}\nservers:\n  b: {command: [x, ./a.db]}", 3, "is handed the source"),
+    (WIRED + "  b: {command: [x, 'postgresql+asyncpg://other@h:5432/shop']}", 5, "is handed the source"),
+    (FILE + "  b: {command: [x, ./a.db]}", 3, "is handed the source"),
+    (FILE + "  b: {command: [x, a.db], env: {URL: '${stores.a.url}'}}", 3, "is handed the source"),
+    (FILE + "  b: {command: [x, '${stores.a.url}']}\n  c: {command: [x, 'sqlite:///./a.db']}", 4, "handed the source"),
     (WIRED + "  b: {url: 'http://h'}", 5, "or write `stores: []`"),
     (WIRED + "  b: {url: 'http://h', stores: [db]}", 5, "is deployed, so it writes to the source"),
     (WIRED + "  b: {url: 'http://h/${stores.db.database}', stores: []}", 5, "is deployed, so it writes to the source"),

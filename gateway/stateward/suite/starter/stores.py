@@ -10,14 +10,9 @@ from urllib.parse import unquote
 from stateward.suite.env_file import read_env_file
 from stateward.suite.starter.entry import Entry, escaped
 from stateward.suite.stores import engine_of
-from stateward.suite.wiring import source_path
+from stateward.suite.wiring import SERVER_URL, USUAL_PORTS, server_database, source_path
 from stateward_checks.errors import NOWHERE, SuiteError
 
-_SERVER_URL = re.compile(
-    r"(?P<scheme>[\w+]+)://(?:(?P<user>[^:@/]*)(?::[^/]*)?@)?(?P<host>\[[^\]]*\]|[^:/?]*)(?::(?P<port>\d+))?"
-    r"/(?P<database>[^/?]+)(?:\?.*)?"
-)
-_USUAL_PORTS = {"postgresql": "5432", "postgres": "5432", "mysql": "3306", "mariadb": "3306"}
 _SQLITE_FILE = re.compile(r".*\.(?:db|sqlite3?)")
 _OPTION = re.compile(r"(-{0,2}[\w-]+=)?(?:\$\{env\.\w+:-([^{}]*)\}|(.*))", re.DOTALL)
 _NAMES_A_DATABASE = re.compile(r"(?i)(.*?)(?:database|(?<=[a-z][_-])db|db[_-]?name|database[_-]name)")
@@ -51,7 +46,7 @@ def draft_stores(addresses: Sequence[str], folder: Path) -> list[DraftStore]:
 def _draft_store(address: str, folder: Path) -> DraftStore:
     is_url = re.match(r"[A-Za-z][\w+.-]*://", address)
     if is_url and engine_of(address) != "sqlite":
-        parts = _SERVER_URL.fullmatch(address)
+        parts = SERVER_URL.fullmatch(address)
         return DraftStore(unquote(parts["database"]) if parts else "db", url=address)
     source = source_path(address, None, Path.cwd()) if is_url else source_path(None, Path(address), Path.cwd())
     if source is None or (not is_url and not os.path.exists(source)):  # noqa: PTH110 (never raises)
@@ -110,8 +105,8 @@ def _wired_path(store: DraftStore, value: str, bases: Sequence[Path]) -> str | N
 def _wired_url(store: DraftStore, name: str, value: str) -> str | None:
     if value == store.url:
         return store.placeholder("url")
-    ours, theirs = _SERVER_URL.fullmatch(store.url or ""), _SERVER_URL.fullmatch(value)
-    if ours and theirs and _database(ours) == _database(theirs):
+    ours, theirs = SERVER_URL.fullmatch(store.url or ""), SERVER_URL.fullmatch(value)
+    if ours and theirs and server_database(ours[0]) == server_database(value):
         # The server keeps its own driver, user and options.
         return value[: theirs.start("database")] + store.placeholder("database") + value[theirs.end("database") :]
     if ours and value == unquote(ours["database"]) and _NAMES_A_DATABASE.fullmatch(name):
@@ -119,14 +114,9 @@ def _wired_url(store: DraftStore, name: str, value: str) -> str | None:
     return None
 
 
-def _database(url: re.Match[str]) -> tuple[str, str | None, str]:
-    host = "localhost" if url["host"] in ("", "127.0.0.1", "[::1]") else url["host"].lower()
-    return host, url["port"] or _USUAL_PORTS.get(engine_of(url["scheme"])), url["database"]
-
-
 def _wire_neighbours(store: DraftStore, entry: Entry) -> None:
     """Beside `MYSQL_DATABASE` stand `MYSQL_HOST` and the rest, which must lead to the same copy."""
-    if (url := _SERVER_URL.fullmatch(store.url or "")) is None:
+    if (url := SERVER_URL.fullmatch(store.url or "")) is None:
         return
     names = [name for name, value in entry.env.items() if value == store.placeholder("database")]
     for found in filter(None, map(_NAMES_A_DATABASE.fullmatch, names)):
@@ -145,7 +135,7 @@ def database_settings(entry: Entry) -> list[tuple[str, str]]:
         option, value = _option_and_value(text)
         if "${stores." in text:
             return text
-        if "://" in value and engine_of(value) in ("sqlite", *_USUAL_PORTS):
+        if "://" in value and engine_of(value) in ("sqlite", *USUAL_PORTS):
             found.append(("url", text))
         elif _SQLITE_FILE.fullmatch(value):
             found.append(("path", text))
@@ -166,7 +156,7 @@ def wire_only_database(store: DraftStore, entries: Sequence[Entry]) -> Entry | N
     [(entry, part, text)] = settings
     option, value = _option_and_value(text)
     engine = "sqlite" if part == "path" else engine_of(value if "://" in value else store.url)
-    if _USUAL_PORTS.get(engine, engine) != _USUAL_PORTS.get(engine_of(store.url), engine_of(store.url)):
+    if USUAL_PORTS.get(engine, engine) != USUAL_PORTS.get(engine_of(store.url), engine_of(store.url)):
         return None
     entry.rewrite(lambda _, each: option + store.placeholder(part) if each == text else each)
     store.wired = True
