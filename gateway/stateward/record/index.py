@@ -17,7 +17,7 @@ from stateward.record.home import Home
 from stateward.record.index_database import URL_VARIABLE, Database
 from stateward.record.index_tables import Tables, microseconds, term_number
 from stateward.record.indexing import PINS, Indexer, Progress
-from stateward.record.runs import break_down
+from stateward.record.runs import run_fields
 from stateward.record.summaries import RunListing, RunSummary, TrialSummary
 from stateward.record.verify import SealState, no_chain, verify_trial
 
@@ -104,16 +104,8 @@ class Index:
         """The same figures as `Home.run`, from the index alone."""
         state = self._home.run_state(run_id)
         trials = sorted(self.trials(run=run_id), key=lambda each: (each.task or "", each.attempt, each.started_at))
-        parts = break_down((each.counts_as, each.tags) for each in trials if each.counts_as)
         return RunSummary(
-            id=run_id,
-            agent=state.plan.agent,
-            started_at=state.started_at,
-            ended_at=state.ended_at,
-            stopped=state.stopped,
-            summary=parts.summary,
-            by_task=parts.by_task,
-            by_tag=parts.by_tag,
+            **run_fields(state, ((each.counts_as, each.tags) for each in trials if each.counts_as)),
             trials=tuple(each for each in trials if each.ended_at and not each.interrupted),
             unfinished=tuple(each for each in trials if not each.ended_at or each.interrupted),
         )

@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
+from typing import TypedDict
 
 from stateward.record.marks import Closed, Planned, RunEvent
 from stateward.record.results import RunResult, TrialResult
@@ -40,8 +41,14 @@ class RunState:
     stopped: str | None
 
 
-@dataclass(frozen=True, slots=True)
-class Breakdown:
+class RunFields(TypedDict):
+    """What a `RunResult`, from the journals, and a `RunSummary`, from the index, have in common."""
+
+    id: str
+    agent: str | None
+    started_at: datetime
+    ended_at: datetime | None
+    stopped: str | None
     summary: Figures
     by_task: dict[str, Figures]
     by_tag: dict[str, Figures]
@@ -79,7 +86,8 @@ def is_silent_failure(trial: TrialResult) -> bool:
     return bool(trial.status == "fail" and exited_cleanly and changed and trial.calls and not trial.calls[-1].is_error)
 
 
-def break_down(tagged: Iterable[tuple[Attempt, Iterable[str]]]) -> Breakdown:
+def run_fields(state: RunState, tagged: Iterable[tuple[Attempt, Iterable[str]]]) -> RunFields:
+    """`tagged` is each attempt that counts, with its task's tags."""
     everything = []
     by_task: dict[str, list[Attempt]] = defaultdict(list)
     by_tag: dict[str, list[Attempt]] = defaultdict(list)
@@ -88,26 +96,23 @@ def break_down(tagged: Iterable[tuple[Attempt, Iterable[str]]]) -> Breakdown:
         by_task[attempt.task].append(attempt)
         for tag in set(tags):
             by_tag[tag].append(attempt)
-    return Breakdown(
-        figures(everything),
-        {task: figures(by_task[task]) for task in sorted(by_task)},
-        {tag: figures(by_tag[tag]) for tag in sorted(by_tag)},
+    return RunFields(
+        id=state.plan.id,
+        agent=state.plan.agent,
+        started_at=state.started_at,
+        ended_at=state.ended_at,
+        stopped=state.stopped,
+        summary=figures(everything),
+        by_task={task: figures(by_task[task]) for task in sorted(by_task)},
+        by_tag={tag: figures(by_tag[tag]) for tag in sorted(by_tag)},
     )
 
 
 def run_result(state: RunState, trials: Sequence[TrialResult]) -> RunResult:
     ended = [trial for trial in trials if trial.ended_at is not None and not trial.interrupted]
     ended.sort(key=lambda trial: (trial.task or "", trial.attempt, trial.started_at))
-    parts = break_down((attempt, trial.tags) for trial in ended if (attempt := attempt_of(trial)))
     return RunResult(
-        id=state.plan.id,
-        agent=state.plan.agent,
-        started_at=state.started_at,
-        ended_at=state.ended_at,
-        stopped=state.stopped,
-        summary=parts.summary,
-        by_task=parts.by_task,
-        by_tag=parts.by_tag,
+        **run_fields(state, ((attempt, trial.tags) for trial in ended if (attempt := attempt_of(trial)))),
         trials=tuple(ended),
         interrupted=tuple(trial.id for trial in trials if trial.interrupted),
     )

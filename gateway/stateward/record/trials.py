@@ -37,7 +37,7 @@ def trial_result(trial_id: str, contents: Contents, additions: Sequence[tuple[da
     opened = opening(trial_id, entries)
     evidence = evidence_from(entries, redacted=True)
     net = net_effects(evidence.steps, evidence.stores)
-    interrupted = is_interrupted(contents)
+    interrupted = _is_interrupted(contents)
     status, findings = _verdict(contents, opened, evidence, interrupted=interrupted)
     claims = (each.entry for each in reversed(entries) if isinstance(each.entry, Identified))
     identified = next((claim for claim in claims if claim.subject is not None), None)
@@ -62,7 +62,7 @@ def trial_result(trial_id: str, contents: Contents, additions: Sequence[tuple[da
         provenance=_provenance(opened, entries),
         coverage=_coverage(opened, entries, evidence),
         messages=tuple(Utterance(e.entry.role, e.entry.text, e.time) for e in entries if isinstance(e.entry, Said)),
-        calls=tuple(map(call_result, evidence.calls)),
+        calls=tuple(map(_call_result, evidence.calls)),
         effects=tuple(_effect_result(each) for each in net.effects if each.op not in SCHEMA_OPS),
         schema_changes=tuple(_effect_result(each) for each in net.effects if each.op in SCHEMA_OPS),
         undone=tuple(map(_effect_result, net.undone)),
@@ -83,7 +83,7 @@ def opening(trial_id: str, entries: Sequence[Stamped]) -> Opened:
     return msgspec.structs.replace(opened, agent=next(filter(None, map(client_name, messages)), None))
 
 
-def is_interrupted(contents: Contents) -> bool:
+def _is_interrupted(contents: Contents) -> bool:
     """Damage is no interruption: that would let an edit take a failed attempt out of its run."""
     if contents.damage is not None:
         return False
@@ -94,7 +94,7 @@ def plain_row(row: Row | None) -> dict[str, JsonValue] | None:
     return None if row is None else {column: plain(value) for column, value in row.items()}
 
 
-def call_result(call: Call) -> CallResult:
+def _call_result(call: Call) -> CallResult:
     return CallResult(
         call.seq,
         call.server,

@@ -4,8 +4,9 @@ import json
 from typing import TypeAlias
 
 from stateward.record.entries import Changed, Graded, Message, Opened, StoredChange, StoredRow, load_row
+from stateward.record.trials import plain_row
 from stateward_checks.findings import Finding
-from stateward_checks.values import JsonValue, plain
+from stateward_checks.values import JsonValue
 
 Attributes: TypeAlias = dict[str, str | int | float | bool | tuple[int, ...] | tuple[str, ...]]
 
@@ -108,7 +109,7 @@ def _named(members: dict[str, JsonValue], name: str) -> str | None:
 
 
 def _row(stored: StoredRow | None) -> str | None:
-    return None if stored is None else _json({column: plain(value) for column, value in load_row(stored).items()})
+    return None if stored is None else _json(plain_row(load_row(stored)))
 
 
 def _json(value: JsonValue) -> str:

@@ -27,7 +27,7 @@ def print_run(console: Console, run: RunResult) -> None:
     print_lines(console, _groups("Errors: Stateward could not judge these trials", "yellow", errors))
 
 
-def tally(figures: Figures) -> Text:
+def _tally(figures: Figures) -> Text:
     """Passes, failures and errors, with the errors always apart."""
     all_well = 0 < figures.passed == figures.trials
     return line(
@@ -48,7 +48,7 @@ def _summary(run: RunResult) -> Iterator[Text]:
     if regraded := sum(bool(trial.regrades) for trial in run.trials):
         yield line((f"Regraded since: {counted(regraded, 'trial')}; `stateward show TRIAL` has every verdict", "dim"))
     yield Text()
-    yield tally(run.summary)
+    yield _tally(run.summary)
     figures = phrases.headlines(run.summary)
     yield from columns([(each.name, (each.value, "bold"), (each.meaning, "dim")) for each in figures], right={1})
 

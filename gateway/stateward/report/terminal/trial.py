@@ -26,7 +26,7 @@ def print_trial(console: Console, trial: TrialResult) -> None:
         print_lines(console, section(trial))
 
 
-def finding_lines(findings: Sequence[Finding], indent: str = "  ") -> Iterator[Text]:
+def _finding_lines(findings: Sequence[Finding], indent: str = "  ") -> Iterator[Text]:
     for finding in findings[:_FINDINGS]:
         style = "yellow" if finding.kind == "evaluation_error" else "red"
         yield from hanging(line(indent, (finding.kind, style), "  "), finding.message, indent + "    ")
@@ -136,7 +136,7 @@ def _row(row: RowDiff, *, name_store: bool) -> Iterator[Text]:
 def _verdict(trial: TrialResult) -> Iterator[Text]:
     if findings := [finding for finding in trial.findings if not finding.model_judged]:
         yield from heading("Findings")
-        yield from finding_lines(findings)
+        yield from _finding_lines(findings)
     elif trial.status in ("pass", "fail"):
         yield from heading("Findings")
         yield line(("  none: the state is as the task expects", "green"))
@@ -149,7 +149,7 @@ def _judgements(trial: TrialResult) -> Iterator[Text]:
     for judgement in trial.judgements:
         yield line("  ", judgement.question, "  ", ("yes" if judgement.answer else "no", "bold"))
         yield from quoted(f"{judgement.model}: {judgement.reasons}", limit=6)
-    yield from finding_lines(findings)
+    yield from _finding_lines(findings)
 
 
 def _additions(trial: TrialResult) -> Iterator[Text]:
@@ -159,7 +159,7 @@ def _additions(trial: TrialResult) -> Iterator[Text]:
         task = "the same task" if regrade.task_hash == trial.provenance.task_hash else "a changed task"
         status = (regrade.status, STATUS_STYLES[regrade.status])
         yield line("  ", status, (f"  by {task}, {phrases.moment(regrade.time)}", "dim"))
-        yield from finding_lines(regrade.findings, "    ")
+        yield from _finding_lines(regrade.findings, "    ")
     if trial.notes:
         yield from heading("Notes")
     for note in trial.notes:
