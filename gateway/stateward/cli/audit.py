@@ -1,6 +1,5 @@
 """`stateward audit`."""
 
-import re
 from datetime import datetime
 
 import click
@@ -11,14 +10,12 @@ from stateward.cli.times import Time
 
 
 def _key(_context: click.Context, _parameter: click.Parameter, given: tuple[str, ...]) -> dict[str, str]:
-    key: dict[str, str] = {}
-    for pair in (pair for each in given for pair in re.split(r",\s*(?=\w+=)", each)):
-        column, equals, value = pair.partition("=")
-        if not equals or not column:
-            raise click.BadParameter(f"`{pair}` names no column; write it as id=42")
-        if key.setdefault(column, value) != value:
-            raise click.BadParameter(f"`{column}` is given twice; ask for one row at a time")
-    return key
+    from stateward.record.audit import read_key
+
+    try:
+        return read_key(given)
+    except ValueError as error:
+        raise click.BadParameter(str(error)) from None
 
 
 @click.command()

@@ -1,6 +1,7 @@
 """Who changed what, when, for whom and by which call: one trial's answer, read from its journal."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
 from decimal import Decimal
@@ -103,6 +104,19 @@ class Audit:
     """The newest first."""
     calls: tuple[QuietCall, ...] = ()
     """When a tool is asked for: its calls that changed nothing, the newest first."""
+
+
+def read_key(texts: Iterable[str]) -> dict[str, str]:
+    """A row's key as a person types it: `id=42`, or `region=eu, code=7`. Raises ValueError."""
+    key: dict[str, str] = {}
+    # A comma belongs to the value unless a column's name follows it.
+    for pair in (pair for text in texts for pair in re.split(r",(?=[\w -]+=)", text)):
+        column, equals, value = pair.partition("=")
+        if not equals or not (column := column.strip()):
+            raise ValueError(f"`{pair}` names no column; write it as id=42, or as region=eu,code=7")
+        if key.setdefault(column, value) != value:
+            raise ValueError(f"`{column}` is given twice; ask for one row at a time")
+    return key
 
 
 def wanted_terms(query: Query, marker: Callable[[str], str | None]) -> list[set[Term]]:

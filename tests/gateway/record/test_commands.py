@@ -80,10 +80,10 @@ def test_audit_for_a_person_and_for_a_program(home, invoke):
     assert "may be incomplete" in invoke(audit, "--reindex").stdout
 
 
-@pytest.mark.parametrize("key", [["--key", "a=x,y,b=2=3"], ["--key", "a=x,y", "--key", "b=2=3"]])
+@pytest.mark.parametrize("key", [["--key", "a=x,y, b-c=2=3"], ["--key", "a=x,y", "--key", "b-c=2=3"]])
 def test_a_composite_key(home, invoke, key):
     draft = Draft(home)
-    rows = [{"a": "x,y", "b": "2=3"}, {"a": "x,y", "b": "2"}]
+    rows = [{"a": "x,y", "b-c": "2=3"}, {"a": "x,y", "b-c": "2"}]
     draft.change([Change("t", "insert", row, None, row) for row in rows])
     draft.finish()
     assert [each["key"] for each in json.loads(invoke(audit, *key, "--json").stdout)["changes"]] == rows[:1]
@@ -108,6 +108,7 @@ def test_times(text, time):
     ("module", "arguments", "said"),
     [
         (audit, ["--key", "42"], "id=42"),
+        (audit, ["--key", "id=1,id=2"], "given twice"),
         (audit, ["--since", "soon"], "not a time"),
         (audit, ["--since", "99999y"], "not a time"),
         (audit, ["--since", "1d", "--until", "2d"], "later than"),

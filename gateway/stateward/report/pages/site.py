@@ -1,14 +1,13 @@
 """The viewer's pages. Each reads the index, and only the journals that it shows."""
 
 import json
-import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from datetime import UTC, date, datetime, time
 from typing import TypeVar
 from urllib.parse import quote, urlencode
 
-from stateward.record.audit import AuditEvent, Query
+from stateward.record.audit import AuditEvent, Query, read_key
 from stateward.record.home import Home
 from stateward.record.index import Index
 from stateward.record.masking import text_of
@@ -162,12 +161,13 @@ def _number(text: str | None) -> int | None:
 
 
 def _search(asked: Mapping[str, str]) -> Query:
-    cells = [cell.partition("=") for cell in re.split(r",\s*(?=[^,=]+=)", asked["key"]) if cell]
-    if not all(column.strip() and equals for column, equals, _ in cells):
-        raise _QueryError("Write a row's key as id=42, or as region=eu, code=7.")
+    try:
+        key = read_key([asked["key"]] if asked["key"] else [])
+    except ValueError as error:
+        raise _QueryError(f"{error}.") from None
     return Query(
         table=asked["table"] or None,
-        key={column.strip(): value.strip() for column, _, value in cells},
+        key={column: value.strip() for column, value in key.items()},
         tool=asked["tool"] or None,
         agent=asked["agent"] or None,
         subject=asked["subject"] or None,
