@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 
 _SUITE_FILE = "stateward.yaml"
 _FIRST_WORDS = b"# The Stateward demo"
+"""How the example's suite file begins, which tells an earlier demo from a suite of the user's own."""
 
 
 @click.command()

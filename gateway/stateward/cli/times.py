@@ -19,7 +19,11 @@ _UNITS = {
 
 
 class Time(click.ParamType[datetime]):
-    """A time with no zone is UTC, as the records are. With `end_of_day`, a date alone takes in that whole day."""
+    """A time with no zone is UTC, as the records are.
+
+    With `end_of_day`, a date alone takes in that whole day. With `deletes`, `6m` is refused: read as minutes where
+    months were meant, it would remove too much.
+    """
 
     name = "time"
 

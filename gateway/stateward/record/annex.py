@@ -21,6 +21,7 @@ RUN_EVENTS: msgspec.json.Decoder[RunEvent] = msgspec.json.Decoder(RunEvent)
 
 
 def append(chain: Chain, name: Name, entry: Addition | RunEvent) -> None:
+    """Add a signed line and pin it. The file's marker stands meanwhile, so that recovery can finish after a crash."""
     file, marker = chain.layout.file(name), chain.layout.marker(name)
     with chain.writing() as end:
         if marker.exists():

@@ -154,6 +154,8 @@ def events_of(trial_id: str, entries: Sequence[Stamped]) -> Iterator[tuple[Occur
 
 
 class _Trail:
+    """Builds one trial's events. `events_of` keeps its public fields up to date as it walks the journal."""
+
     def __init__(self, trial_id: str, entries: Sequence[Stamped]) -> None:
         evidence = evidence_from(entries, redacted=True)
         self._opened = opening(trial_id, entries)

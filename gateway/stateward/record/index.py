@@ -208,6 +208,8 @@ class Index:
 
 
 class _Search:
+    """Collects the matches of one `audit`, trial by trial. `needed` is how many of the newest are wanted, or None."""
+
     def __init__(self, query: Query, wanted: Sequence[set[Term]], needed: int | None) -> None:
         self._query, self._wanted, self.needed = query, wanted, needed
         self._found: list[Occurrence] = []

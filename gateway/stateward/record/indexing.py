@@ -36,6 +36,7 @@ class Progress(msgspec.Struct):
     rewritten: str | None = None
     """The chain once held an entry that it has since lost. Only a rebuild on request forgets that."""
     modified: int = 0
+    """The chain file's mtime when it was read. A damaged chain that has changed since may have been restored."""
     pruned_before: datetime | None = None
 
 
@@ -91,6 +92,7 @@ class Indexer:
             self._store_trials(connection, self._known(connection, trial_ids))
 
     def _resume(self, modified: int) -> Progress:
+        """Where to go on from. If what was read before no longer holds, the index is emptied and starts again."""
         with self._engine.connect() as connection:
             stored = connection.scalar(select(self._tables.progress.c.state))
         if stored is None:

@@ -81,6 +81,7 @@ class Keys:
         return self._redaction_key
 
     def has_redacted(self) -> bool:
+        """Whether a redaction key is there to be read. Asking for the key itself would make one."""
         return self._redaction_key is not None or os.access(self._redaction_file, os.R_OK)
 
     def published(self) -> frozenset[bytes]:

@@ -19,7 +19,11 @@ PATTERN_SECONDS = 1.0
 """For one pattern on one text. Past it the whole text is hidden."""
 
 _LONG_NUMBER = 6
+"""A number with fewer digits is not searched for secrets."""
+_QUOTED_START = 6
+"""A finding is taken to quote a value, whole or in part, where it holds so many of its first characters."""
 _SHORTEST_UNSEEN = 6
+# The dots that end a shortened value, and not those that end a shortened list.
 _CUT = re.compile(r"(?<![,;] )\.\.\.(?!\.)")
 _MOST_CUTS = 20
 _NO_SECRET = frozenset({"", "null", "none", "true", "false"})
@@ -137,15 +141,15 @@ class Masker:
             spans += self._cut_spans(text, cut.start())
         values = [*values, *(each for name, short in self._short.items() if name in text for each in short)]
         for value in values:
-            for spelling in [each for each in spellings(value) if each and each[:_LONG_NUMBER] in text]:
-                start = re.escape(spelling[:_LONG_NUMBER]) + (r"(?!\w)" if len(spelling) <= _LONG_NUMBER else "")
+            for spelling in [each for each in spellings(value) if each and each[:_QUOTED_START] in text]:
+                start = re.escape(spelling[:_QUOTED_START]) + (r"(?!\w)" if len(spelling) <= _QUOTED_START else "")
                 for match in re.finditer(rf"(?<!\w)(?<!call ){start}", text):
                     shared = os.path.commonprefix([spelling, text[match.start() :]])  # noqa: RUF071 (no paths)
                     spans.append((match.start(), match.start() + len(shared), value))
         return self._replace(text, spans)
 
     def unmistakable(self, text: str) -> str:
-        """Hide only credentials and patterns, which no agent or row can add to."""
+        """Hide credentials and patterns only. Learnt values come from agents and rows, and may be MCP's own words."""
         spans = self._fixed_spans(text)
         return self._replace(text, spans) if spans else text
 

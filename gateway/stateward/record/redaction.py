@@ -75,6 +75,7 @@ class Redactor:
         return self._settled(lambda: self._masker.text(text)) if self.is_active else text
 
     def _may_hold_credential(self, entry: Entry) -> bool:
+        """A quick test that spares most entries the full search. A finding may quote a credential cut short."""
         if not self._traces:
             return False
         if isinstance(entry, Graded | entries.Troubled):
@@ -112,9 +113,10 @@ class Redactor:
                 return self._graded(entry)
             case entries.Watching():
                 self._tables.setdefault(entry.store, set()).update(table.name for table in entry.tables)
-        return self._spoken(entry)
+        return self._free_text(entry)
 
-    def _spoken(self, entry: Entry) -> Entry:
+    def _free_text(self, entry: Entry) -> Entry:
+        """The prompt, the response, the subject and a judge's words."""
         data = self._masker.data
         match entry:
             case entries.Opened():
@@ -139,6 +141,8 @@ class Redactor:
         return message.text if masked is text else base64.b64encode(masked.encode(errors="surrogateescape")).decode()
 
     def _envelope(self, value: JsonValue) -> JsonValue:
+        """A whole JSON-RPC message, or a batch of them."""
+
         def member(key: str, each: JsonValue) -> JsonValue:
             return self._definition(each) if key in _ENVELOPE else self._protocol_member(key, each)
 
@@ -147,6 +151,7 @@ class Redactor:
         return self._masker.items(value, self._envelope) if isinstance(value, list) else self._masker.data(value)
 
     def _protocol(self, value: JsonValue) -> JsonValue:
+        """A part of a message whose keys are MCP's own, down to where the user's data begins."""
         if isinstance(value, Members):
             return self._masker.members(value, self._protocol_member)
         return self._masker.items(value, self._protocol) if isinstance(value, list) else self._masker.data(value)
