@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from stateward.cli.demo import write_example
+from tests.docs.pages import blocks
 from tests.support.commands import stateward
 
 ROOT = Path(__file__).parents[3]
@@ -33,7 +34,7 @@ def test_the_demo_from_a_wheel(tmp_path):
     rows = [line.split() for line in shown.splitlines()]
     assert ["careful", "21/21", "100.0%", "100.0%", "100.0%"] in rows
     assert ["careless", "13/21", "61.9%", "85.7%", "28.6%"] in rows
-    assert "refunds #9: amount is 4.99, expected 49.90 (call 3, refund_order)" in shown
+    assert all(part in shown for part in blocks("docs/results.md", "text")[0].split("...\n"))
 
     careless = json.loads(run(command, "show", "last", "--json", cwd=tmp_path / "my démo"))
     paid_twice = next(trial for trial in careless["trials"] if trial["task"] == "refund-lost-reply")
