@@ -16,11 +16,13 @@ class _OutlivesReader(io.FileIO):
             return len(data)
 
 
-def tolerant(stream: TextIO) -> TextIO:
+def tolerant(stream: TextIO | None) -> TextIO:
     """Stdout or stderr, made to drop output once its reader (`head`) has left, and to escape what it cannot encode.
 
     Neither may cut a command short or change its exit status, which may be a gate's.
     """
+    if stream is None:  # It was closed before we started.
+        return Path(os.devnull).open("w", errors="backslashreplace")
     if not isinstance(stream, io.TextIOWrapper):
         return stream
     buffer = io.BufferedWriter(_OutlivesReader(stream.fileno(), "w", closefd=False))

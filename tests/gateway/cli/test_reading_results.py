@@ -91,6 +91,12 @@ def test_a_reader_that_leaves_early_does_not_change_the_exit_status(records, lin
     assert done.returncode == status
 
 
+def test_a_closed_stdout_does_not_change_the_exit_status(records):
+    command = ["sh", "-c", '"$@" >&-', "sh", *STATEWARD, "verify", "--home", records.home.folder]
+    done = subprocess.run(command, stderr=subprocess.PIPE, check=False)
+    assert (done.returncode, done.stderr) == (0, b"")
+
+
 def test_bad_references_and_files_are_usage_errors(records, ask):
     assert "no run or trial `nothing`" in ask("show", "nothing", expect=2).stderr
     assert "is a trial" in ask("compare", records.good, records.loose, expect=2).stderr
