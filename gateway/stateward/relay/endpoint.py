@@ -7,8 +7,9 @@ from collections.abc import Callable
 from starlette.types import Receive, Scope, Send
 
 from stateward.relay import frames
-from stateward.relay.entrance import StreamFront, read_packet, reject, set_out, turn_away
-from stateward.relay.frames import BadMessageError, Packet
+from stateward.relay.entrance import StreamFront, find_trial, reject, set_out, turn_away
+from stateward.relay.frames import BadMessageError
+from stateward.relay.framing import Oversized
 from stateward.relay.http_outlet import HttpOutlet, SharedStream
 from stateward.relay.incoming import headers_of, is_old_client, read_body
 from stateward.relay.link import Headers, LinkError, RetiredError
@@ -16,13 +17,14 @@ from stateward.relay.passage import Passage
 from stateward.relay.relay import Relay
 from stateward.relay.session import Port, Resolve, Session
 from stateward.relay.sessions import Sessions
+from stateward.relay.shortcut import keep_shortcut
 from stateward.relay.standing import Standing
+from stateward.relay.wire import AsgiWire, Wire
 from stateward.suite.config import Limits
 from stateward_checks.errors import StatewardError
 
-__all__ = ["Endpoint", "Headers", "headers_of"]
-
 _MESSAGES = "/messages/"
+_CLOSED = "this URL is closed; its trial has ended"
 _UNKNOWN_SESSION = "the session is not known; initialize again"
 
 
@@ -38,12 +40,16 @@ class Endpoint:
 
     async def handle(self, scope: Scope, receive: Receive, send: Send, *, base: str, rest: str) -> None:
         headers, method, rest = headers_of(scope), scope["method"], rest.rstrip("/")
-        outlet = HttpOutlet(receive, send, headers)
+        wire = AsgiWire(receive, send)
+        outlet = HttpOutlet(wire, headers)
         try:
             if self._port.is_closed:
-                await _refuse(outlet, 404, "this URL is closed; its trial has ended")
+                await _refuse(outlet, 404, _CLOSED)
             elif not rest and method == "POST":
-                await self._post(receive, headers, outlet)
+                if (body := await self._read(receive, headers, outlet)) is not None:
+                    keep_shortcut(scope, self, headers)
+                    await self.post(body, headers, wire)
+                    return
             elif method == "GET" and (rest == "/sse" or (not rest and is_old_client(headers))):
                 await self._open_old_stream(base, outlet)
             elif not rest and method in ("GET", "DELETE"):
@@ -56,6 +62,29 @@ class Endpoint:
                 await _refuse(outlet, 404, "there is nothing at this path")
             await outlet.finish()
         finally:
+            outlet.unwatch()
+
+    async def post(self, body: bytes | Oversized, headers: Headers, wire: Wire) -> None:
+        """A POST of Streamable HTTP."""
+        port, outlet = self._port, HttpOutlet(wire, headers)
+        if port.is_closed:
+            await _refuse(outlet, 404, _CLOSED)
+            return
+        if (arrival := await find_trial(body, headers, port, outlet)) is None:
+            return
+        packet, relay, server = arrival
+        is_proxied = server.launch.transport == "http"
+        if (session := self._sessions.find(packet.frames[0], headers, outlet, is_proxied=is_proxied)) is None:
+            await turn_away(packet, _UNKNOWN_SESSION, 404, outlet)
+            return
+        passage = await set_out(session, relay, server, packet, headers, outlet)
+        outlet.expects_reply = not passage.is_answered
+        outlet.watch(passage.hang_up)
+        self._passages.add(passage)
+        try:
+            await passage.complete()
+        finally:
+            self._passages.discard(passage)
             outlet.unwatch()
 
     def welcome(self, relay: Relay, key: str | None) -> None:
@@ -76,32 +105,13 @@ class Endpoint:
     def _all_sessions(self) -> list[Session]:
         return [*self._sessions, *(front.session for front, _ in self._fronts.values())]
 
-    async def _post(self, receive: Receive, headers: Headers, outlet: HttpOutlet) -> None:
-        packet = Packet([])
+    async def _read(self, receive: Receive, headers: Headers, outlet: HttpOutlet) -> bytes | Oversized | None:
+        """None if there is no body to pass on: the agent went, or has been told why."""
         try:
-            if (body := await read_body(receive, headers, self._port.limits.message_bytes)) is None:
-                return
-            packet = read_packet(body, self._port)
-            relay = await self._port.resolve(headers)
-            server = relay.server(self._port.server)
+            return await read_body(receive, headers, self._port.limits.message_bytes)
         except BadMessageError as problem:
             await reject(self._port, headers, problem, outlet)
-            return
-        except StatewardError as error:
-            await turn_away(packet, str(error), 503, outlet)
-            return
-        is_proxied = server.launch.transport == "http"
-        if (session := self._sessions.find(packet.frames[0], headers, outlet, is_proxied=is_proxied)) is None:
-            await turn_away(packet, _UNKNOWN_SESSION, 404, outlet)
-        else:
-            passage = await set_out(session, relay, server, packet, headers, outlet)
-            outlet.expects_reply = not passage.is_answered
-            outlet.watch(passage.hang_up)
-            self._passages.add(passage)
-            try:
-                await passage.complete()
-            finally:
-                self._passages.discard(passage)
+            return None
 
     async def _serve_session(self, method: str, headers: Headers, outlet: HttpOutlet) -> None:
         """A GET or a DELETE. It is no message, so for a session that we know it opens no trial."""
@@ -206,12 +216,8 @@ class Endpoint:
             await front.wait_for_answers(self._port.limits.drain_seconds)
             ended.set()
             return
-        try:
-            if (body := await read_body(receive, headers, self._port.limits.message_bytes)) is not None:
-                own = {name: value for name, value in headers.items() if not name.startswith("mcp-")}
-                await front.receive(body, own)
-        except BadMessageError as problem:
-            await reject(self._port, headers, problem, outlet)
+        if (body := await self._read(receive, headers, outlet)) is not None:
+            await front.receive(body, {name: value for name, value in headers.items() if not name.startswith("mcp-")})
 
 
 async def _hold_stream(session: Session, headers: Headers, outlet: HttpOutlet) -> None:

@@ -5,7 +5,7 @@ import contextlib
 
 from stateward.relay import frames
 from stateward.relay.frames import BadMessageError, LimitError, Packet
-from stateward.relay.framing import Oversized
+from stateward.relay.framing import Oversized, sample_of
 from stateward.relay.link import Headers
 from stateward.relay.outlet import Outlet
 from stateward.relay.passage import Passage
@@ -18,10 +18,24 @@ from stateward_checks.errors import StatewardError
 _OPEN_PACKETS = 1024
 
 
-def read_packet(data: bytes | Oversized, port: Port) -> Packet:
-    if isinstance(data, Oversized):
-        raise LimitError.too_large(port.limits.message_bytes, data.sample)
-    return Packet.parse(data, port.limits.nesting)
+async def find_trial(
+    data: bytes | Oversized, headers: Headers, port: Port, outlet: Outlet
+) -> tuple[Packet, Relay, Server] | None:
+    """What the agent sent, and where it goes. None if it goes nowhere, and then the agent has been told why."""
+    limits = port.limits
+    try:
+        if isinstance(data, Oversized) or len(data) > limits.message_bytes:
+            raise LimitError.too_large(limits.message_bytes, sample_of(data))
+        packet = Packet.parse(data, limits.nesting)
+    except BadMessageError as problem:
+        await reject(port, headers, problem, outlet)
+        return None
+    try:
+        relay = await port.resolve(headers)
+        return packet, relay, relay.server(port.server)
+    except StatewardError as error:
+        await turn_away(packet, str(error), 503, outlet)
+        return None
 
 
 async def reject(port: Port, headers: Headers, problem: BadMessageError, outlet: Outlet) -> None:
@@ -67,17 +81,9 @@ class StreamFront:
         if len(self._travelling) >= _OPEN_PACKETS:
             # An agent that sends and does not read is slowed, rather than having its replies pile up here.
             await asyncio.wait(self._travelling, return_when=asyncio.FIRST_COMPLETED)
-        try:
-            packet = read_packet(data, self._port)
-        except BadMessageError as problem:
-            await reject(self._port, headers, problem, self._outlet)
+        if (arrival := await find_trial(data, headers, self._port, self._outlet)) is None:
             return
-        try:
-            relay = await self._port.resolve(headers)
-            server = relay.server(self._port.server)
-        except StatewardError as error:
-            await turn_away(packet, str(error), 503, self._outlet)
-            return
+        packet, relay, server = arrival
         session = self.session
         passage = await set_out(session, relay, server, packet, headers, self._outlet)
         task = self._port.background.spawn(passage.complete())

@@ -17,6 +17,12 @@ class Oversized:
     sample: bytes
 
 
+def sample_of(message: bytes | Oversized) -> bytes:
+    if isinstance(message, Oversized):
+        return message.sample
+    return message[:_HEAD_BYTES] + message[_HEAD_BYTES:][-_TAIL_BYTES:]
+
+
 class _Buffer:
     """The pieces of one message. Past the limit it keeps only the two ends."""
 
@@ -152,5 +158,5 @@ class EventFramer:
             return Oversized(_DATA_FIELD.split(raw.sample, maxsplit=1)[-1])
         event = Event.parse(raw)
         if len(event.data) > self._limit:
-            return Oversized(event.data[:_HEAD_BYTES] + event.data[_HEAD_BYTES:][-_TAIL_BYTES:])
+            return Oversized(sample_of(event.data))
         return event

@@ -3,52 +3,48 @@
 import asyncio
 from collections.abc import Callable
 
-from starlette.types import Receive, Send
-
 from stateward.relay.framing import Event, encode_event
 from stateward.relay.link import Headers, RawHeaders
 from stateward.relay.outlet import Outlet
+from stateward.relay.wire import Wire
 
 SESSION_HEADER = b"mcp-session-id"
-_JSON = (b"content-type", b"application/json")
-STREAM_HEADERS = (
+_JSON = ((b"content-type", b"application/json"),)
+_STREAM_HEADERS = (
     (b"content-type", b"text/event-stream"),
     (b"cache-control", b"no-cache, no-transform"),
     (b"x-accel-buffering", b"no"),
 )
-_WATCH_AFTER_SECONDS = 0.25
 _KEEP_ALIVE_SECONDS = 15.0
 
 
 class HttpOutlet(Outlet):
-    def __init__(self, receive: Receive, send: Send, headers: Headers) -> None:
-        self._receive, self._send = receive, send
+    def __init__(self, wire: Wire, headers: Headers) -> None:
+        self._wire = wire
         self._accept = headers.get("accept", "*/*")
-        self.is_plain_http = True
+        self.is_open = self.is_plain_http = True
         self.session_id: Callable[[bytes | None], bytes | None] | None = None
         """Given the session id in the server's headers, the one that the agent is to see."""
         self.expects_reply = False
         """If a request ends with no reply, as a cancelled one may, its response is an empty stream."""
         self._head: tuple[int, RawHeaders] | None = None
-        self._is_own_stream = False
-        self._watcher: asyncio.TimerHandle | asyncio.Task[None] | None = None
+        self._hung_up: Callable[[], object] | None = None
+        self._keeping_alive: asyncio.Task[None] | None = None
 
     @property
     def takes_any(self) -> bool:
         return self.is_open and ("text/event-stream" in self._accept or "*/*" in self._accept)
 
     def watch(self, hung_up: Callable[[], object]) -> None:
-        """Call back if the agent goes. Most responses are over before it is worth a task to see that."""
-
-        def start() -> None:
-            self._watcher = asyncio.create_task(self._watch(hung_up))
-
-        self._watcher = asyncio.get_running_loop().call_later(_WATCH_AFTER_SECONDS, start)
+        """Call back if the agent goes before the response has ended."""
+        self._hung_up = hung_up
+        self._wire.watch(self._hang_up)
 
     def unwatch(self) -> None:
-        if self._watcher is not None:
-            self._watcher.cancel()
-        self.session_id = self._watcher = None
+        self._wire.unwatch()
+        if self._keeping_alive is not None:
+            self._keeping_alive.cancel()
+        self.session_id = self._hung_up = self._keeping_alive = None
 
     async def begin(self, status: int, headers: RawHeaders, *, streaming: bool) -> None:
         if not streaming:
@@ -57,8 +53,8 @@ class HttpOutlet(Outlet):
             await self._start(status, headers)
 
     async def open_stream(self) -> None:
-        self._is_own_stream = True
-        await self._start(200, STREAM_HEADERS)
+        await self._start(200, _STREAM_HEADERS)
+        self._keeping_alive = asyncio.create_task(self._keep_alive())
 
     async def send(self, data: bytes, event: Event | None = None) -> None:
         if self._head is not None and self.is_plain_http:
@@ -77,49 +73,54 @@ class HttpOutlet(Outlet):
             self._head = None
             await self.send(data)
         else:
-            is_typed = not data or any(name == b"content-type" for name, _ in headers)
-            await self._respond(data, status or 200, headers if is_typed else (_JSON, *headers))
+            await self._respond(data, status or 200, _typed(headers) if data else headers)
 
     async def finish(self) -> None:
         if self.is_plain_http and self._head is None and self.expects_reply:
-            await self.open_stream()
+            await self._start(200, _STREAM_HEADERS)
         if self.is_plain_http:
             await self._respond(b"", *(self._head or (202, ())))
         elif self.is_open:
             self.is_open = False
-            await self._send({"type": "http.response.body"})
+            await self._wire.end()
 
     async def _respond(self, body: bytes, status: int, headers: RawHeaders) -> None:
-        await self._start(status, headers if status == 204 else [*headers, (b"content-length", b"%d" % len(body))])
-        if self.is_open:
-            self.is_open = False
-            await self._send({"type": "http.response.body", "body": body})
+        was_open, self.is_open, self.is_plain_http = self.is_open, False, False
+        headers = self._with_session_id(headers)
+        if was_open:
+            await self._wire.respond(status, headers, body)
 
     async def _start(self, status: int, headers: RawHeaders) -> None:
-        self.is_plain_http = False
+        self.is_plain_http, headers = False, self._with_session_id(headers)
+        if self.is_open:
+            await self._wire.start(status, headers)
+
+    def _with_session_id(self, headers: RawHeaders) -> RawHeaders:
         if self.session_id is not None:
             theirs = next((value for name, value in headers if name == SESSION_HEADER), None)
             if (ours := self.session_id(theirs)) != theirs and ours is not None:
-                headers = [*(header for header in headers if header[0] != SESSION_HEADER), (SESSION_HEADER, ours)]
-        if self.is_open:
-            await self._send({"type": "http.response.start", "status": status, "headers": headers})
+                return [*(header for header in headers if header[0] != SESSION_HEADER), (SESSION_HEADER, ours)]
+        return headers
 
     async def _write(self, chunk: bytes) -> None:
         if self.is_open:
-            await self._send({"type": "http.response.body", "body": chunk, "more_body": True})
+            await self._wire.write(chunk)
 
-    async def _watch(self, hung_up: Callable[[], object]) -> None:
+    async def _keep_alive(self) -> None:
         while self.is_open:
-            try:
-                async with asyncio.timeout(_KEEP_ALIVE_SECONDS):
-                    message = await self._receive()
-            except TimeoutError:
-                if self._is_own_stream:
-                    await self._write(b": keep-alive\n\n")
-            else:
-                if message["type"] == "http.disconnect" and self.is_open:
-                    self.is_open = False
-                    hung_up()
+            await asyncio.sleep(_KEEP_ALIVE_SECONDS)
+            await self._write(b": keep-alive\n\n")
+
+    def _hang_up(self) -> None:
+        if self.is_open and self._hung_up is not None:
+            self.is_open = False
+            self._hung_up()
+
+
+def _typed(headers: RawHeaders) -> RawHeaders:
+    if not headers:
+        return _JSON
+    return headers if any(name == b"content-type" for name, _ in headers) else (*_JSON, *headers)
 
 
 class SharedStream(Outlet):

@@ -12,6 +12,7 @@ from starlette.types import ASGIApp
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from stateward.relay.corking import Corked
+from stateward.relay.shortcut import OFFER, Shortcut
 from stateward_checks.errors import SuiteError
 
 _KEEP_ALIVE_SECONDS = 3600
@@ -22,16 +23,66 @@ _HTTP2_OFFER = re.compile(rb"\r\n(?:upgrade: *h2c|http2-settings:[^\r]*)(?=\r\n|
 
 
 class _Connection(HttpToolsProtocol):
+    """uvicorn's connection, with a shortcut. Only one of the two has a request under way at any time."""
+
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         # uvicorn writes a response's head and its body separately.
         super().connection_made(cast(asyncio.Transport, Corked(transport)))
+        self._shortcut = Shortcut(self.transport, self.flow, self.tasks, self._shortcut_ended)
+        self._is_parsing = self._is_stopping = self._was_used = False
+        self._pipelined = b""
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        super().connection_lost(exc)
+        self._shortcut.close()
 
     def data_received(self, data: bytes) -> None:
-        # Java's client offers HTTP/2 with each request, and the parser would then skip the request's body.
-        if b"h2c" in data and (self.cycle is None or not self.cycle.more_body):
-            head, gap, body = data.partition(b"\r\n\r\n")
-            data = _HTTP2_OFFER.sub(b"", head) + gap + body
+        if self._shortcut.response is not None:
+            self._pipelined += data
+            self.flow.pause_reading()
+            return
+        if not self._is_parsing:
+            if self.cycle is None or self.cycle.response_complete:
+                data = self._shortcut.take(data)
+            if not data:
+                self._was_used = True
+                return
+            # Java's client offers HTTP/2 with each request, and the parser would then skip the request's body.
+            if b"h2c" in data:
+                head, gap, body = data.partition(b"\r\n\r\n")
+                data = _HTTP2_OFFER.sub(b"", head) + gap + body
         super().data_received(data)
+
+    def on_message_begin(self) -> None:
+        super().on_message_begin()
+        self._is_parsing = True
+        if offer := self._shortcut.offer():
+            self.scope["extensions"] = {OFFER: {"remember": offer}}
+
+    def on_message_complete(self) -> None:
+        super().on_message_complete()
+        self._is_parsing = False
+
+    def shutdown(self) -> None:
+        self._is_stopping = True
+        if self._shortcut.response is None:
+            super().shutdown()
+
+    def timeout_keep_alive_handler(self) -> None:
+        """The shortcut does not set this timer again for each request, which would cost a tenth of its time."""
+        if self._was_used or self._shortcut.response is not None:
+            self._was_used = False
+            self.timeout_keep_alive_task = self.loop.call_later(_KEEP_ALIVE_SECONDS, self.timeout_keep_alive_handler)
+        else:
+            super().timeout_keep_alive_handler()
+
+    def _shortcut_ended(self) -> None:
+        if self._is_stopping:
+            self.transport.close()
+        elif self._pipelined and not self.transport.is_closing():
+            data, self._pipelined = self._pipelined, b""
+            self.flow.resume_reading()
+            self.data_received(data)
 
 
 @contextlib.asynccontextmanager
