@@ -2,6 +2,7 @@
 
 import contextlib
 import fcntl
+import functools
 import string
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from datetime import UTC, datetime
@@ -33,8 +34,7 @@ Kind: TypeAlias = Literal["run", "trial"]
 _OWN_SECRETS = (SIGNING_VARIABLE, "STATEWARD_TOKEN", "STATEWARD_AGENT_TOKEN")
 
 
-def _now() -> datetime:
-    return datetime.now(UTC)
+_now = functools.partial(datetime.now, UTC)
 
 
 class Home:

@@ -79,8 +79,10 @@ class Journal:
                     self._admit_gap()
                 number = self._tip.lines
                 stored = self._redactor.entry(entry)
-                self._note_learning()
-                self._write(*lines.compose(self._tip, self._chain.clock(), serial.encode(stored)))
+                if self._redactor.learnt != self._learnt:
+                    self._note_learning()
+                raw, tip = lines.compose(self._tip, self._chain.clock(), serial.encode(stored))
+                self._write(raw, tip)
             except (OSError, RecursionError) as error:
                 self._gap = _cause(error)
                 raise self._failure(error) from error
@@ -96,7 +98,8 @@ class Journal:
         """Hide these values wherever they stand in this journal."""
         with self._lock:
             self._redactor.learn(secrets)
-            self._note_learning()
+            if self._redactor.learnt != self._learnt:
+                self._note_learning()
 
     def entries(self) -> Iterator[Stamped]:
         """What has been appended. For a trial with a task it is not redacted: grading sees raw values."""
@@ -156,8 +159,7 @@ class Journal:
                 raise
 
     def _note_learning(self) -> None:
-        if self._redactor.learnt != self._learnt:
-            self._learnt, self._stale = self._redactor.learnt, self._tip.lines
+        self._learnt, self._stale = self._redactor.learnt, self._tip.lines
 
     def _redraft(self) -> bool:
         """Go on in a copy, if entries hold a value that was only later seen to be secret. Say whether they did."""

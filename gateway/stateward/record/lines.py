@@ -12,7 +12,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from datetime import datetime
 from hashlib import sha256
-from typing import BinaryIO, NamedTuple, TypeVar
+from typing import BinaryIO, TypeVar
 
 import msgspec
 
@@ -42,7 +42,7 @@ class TornError(DamageError):
     """The last line has no end. In a file that is still open, that is a write under way or a crash."""
 
 
-class Tip(NamedTuple):
+class Tip(msgspec.Struct, frozen=True, gc=False):
     """Where a file has got to: how many lines it has, and the hash of the last."""
 
     lines: int
@@ -98,7 +98,7 @@ def split(raw: bytes) -> Line | None:
 
 def follow(raws: Iterable[bytes], tip: Tip, where: object) -> Iterator[Line]:
     """The lines after `tip`, each checked against the one before. Raises `DamageError` at the first that fails."""
-    expected, previous = tip
+    expected, previous = tip.lines, tip.hash
     for raw in raws:
         line = split(raw)
         if line is None:

@@ -41,6 +41,8 @@ class Redactor:
         self.rules = (*redaction.names, *(_PATTERN + pattern for pattern in redaction.patterns))
         self.hides_columns = bool(redaction.names)
         self._masker = Masker(redaction, credentials, key)
+        self.learnt = 0
+        """It grows whenever a value turns out to be secret."""
         self._is_column = name_matcher(name for name in redaction.names if "." not in name)
         self._is_qualified = name_matcher(name for name in redaction.names if "." in name)
         self._columns: dict[tuple[str, str, str], bool] = {}
@@ -52,15 +54,13 @@ class Redactor:
     def is_active(self) -> bool:
         return bool(self.rules or self._traces or self.learnt)
 
-    @property
-    def learnt(self) -> int:
-        """It grows whenever a value turns out to be secret."""
-        return len(self._masker.known)
-
     def learn(self, values: Iterable[Value]) -> None:
         """Take note of secrets that no entry has shown: what redacted columns hold, and forwarded credentials."""
-        for value in values:
-            self._masker.learn(plain(value))
+        try:
+            for value in values:
+                self._masker.learn(plain(value))
+        finally:
+            self.learnt = len(self._masker.known)
 
     def entry(self, entry: Entry) -> Entry:
         if not self.rules and not self.learnt and not self._may_hold_credential(entry):
@@ -78,20 +78,25 @@ class Redactor:
         """A quick test that spares most entries the full search. A finding may quote a credential cut short."""
         if not self._traces:
             return False
-        if isinstance(entry, Graded | entries.Troubled):
-            return True
-        if isinstance(entry, Message):
+        if type(entry) is Message:
             text, is_binary = entry.text, entry.base64
+        elif isinstance(entry, Graded | entries.Troubled):
+            return True
         else:
             text = serial.encode(entry).decode()
             is_binary = '{"bytes":' in text or '{"text":' in text
-        return is_binary or any(map(text.__contains__, self._traces))
+        for trace in self._traces:
+            if trace in text:
+                return True
+        return is_binary
 
     def _settled(self, redact: Callable[[], _T]) -> _T:
         """Go over it again if it taught us a secret, which may also stand earlier in it."""
-        learnt = self.learnt
-        redacted = redact()
-        return redacted if self.learnt == learnt else redact()
+        try:
+            redacted = redact()
+            return redacted if len(self._masker.known) == self.learnt else redact()
+        finally:
+            self.learnt = len(self._masker.known)
 
     def _entry(self, entry: Entry) -> Entry:
         masker = self._masker

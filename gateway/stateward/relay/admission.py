@@ -14,6 +14,7 @@ from stateward.relay.scribe import Scribe
 from stateward_checks.errors import StatewardError
 from stateward_checks.task import Fault
 
+_ENDED = "the trial has ended"
 _REFUSALS = {
     "hidden": "Unknown tool: {}",
     "forbidden": "This call of {} is not allowed.",
@@ -34,12 +35,12 @@ class Admission:
         self._rules, self._calls, self._scribe, self._ending = rules, calls, scribe, ending
 
     async def admit(self, exchange: Exchange, entry: Message) -> Refusal | None:
-        frame = exchange.frame
+        frame, is_guarded = exchange.frame, self._rules.guards(exchange.server.launch)
         try:
-            if doubt := self._doubt(exchange):
+            if doubt := self._doubt(exchange, is_guarded):
                 return self._refuse_doubtful(exchange, entry, doubt)
             if frame.method == "tools/call":
-                return await self._admit_call(exchange, entry)
+                return self._open_call(exchange, entry, is_guarded) or await self._start_call(exchange)
             if frame.method in TASK_METHODS and (call := self._calls.of_task(entry.server, frame)):
                 exchange.call, entry.call = call, call.seq
             frame.number = self._scribe.require(entry)
@@ -47,10 +48,10 @@ class Admission:
             return _unavailable(exchange, f"it cannot be recorded: {error}")
         return None
 
-    def _doubt(self, exchange: Exchange) -> Doubt | None:
+    def _doubt(self, exchange: Exchange, is_guarded: bool) -> Doubt | None:
         """An HTTP server checks the headers itself, but one that trusted them could be led past a policy."""
         frame, server = exchange.frame, exchange.server
-        is_guarded, is_bridged = self._rules.guards(server.launch), server.launch.transport != "http"
+        is_bridged = server.launch.transport != "http"
         if is_guarded and (doubt := self._rules.doubt(frame)):
             return doubt
         if is_guarded or is_bridged:
@@ -69,36 +70,38 @@ class Admission:
             frame.number = self._scribe.require(entry)
         return self._refuse(exchange, refusal, refused)
 
-    async def _admit_call(self, exchange: Exchange, entry: Message) -> Refusal | None:
+    def _open_call(self, exchange: Exchange, entry: Message, is_guarded: bool) -> Refusal | None:
         frame, launch, rules = exchange.frame, exchange.server.launch, self._rules
         tool = frame.body.name if isinstance(frame.body.name, str) else ""
         if call := self._calls.continued_by(exchange):
             exchange.call, entry.call = call, call.seq
             frame.number = self._scribe.require(entry)
-        elif rules.guards(launch) and (refused := rules.refusal(launch, tool, frame, self._calls.count + 1)):
+        elif is_guarded and (refused := rules.refusal(launch, tool, frame, self._calls.count + 1)):
             self._open(exchange, entry, None)
             return self._refuse(exchange, Refusal(frames.tool_result(frame, _REFUSALS[refused].format(tool))), refused)
         else:
             call = self._open(exchange, entry, rules.fault(launch.name, tool))
             if call.fault is not None and call.fault.kind == "error":
                 return self._refuse(exchange, Refusal(shown_instead(frame, call.fault)))
+        return None
+
+    async def _start_call(self, exchange: Exchange) -> Refusal | None:
+        call = exchange.call
+        assert call is not None
         try:
-            await self._start(call)
+            if self._ending.is_set():
+                raise UnavailableError(_ENDED)
+            await self._calls.start(call)
+            if self._scribe.is_closed:
+                await self._calls.stop(call)
+                raise UnavailableError(_ENDED)
         except StatewardError as error:
             if not isinstance(error, UnavailableError):
                 self._scribe.trouble(str(error), (call.seq,))
             return self._refuse(exchange, _unavailable(exchange, str(error)), "unavailable")
-        if not frame.is_request:
+        if not exchange.frame.is_request:
             self._calls.expect_no_answer(call)
         return None
-
-    async def _start(self, call: ToolCall) -> None:
-        if not self._ending.is_set():
-            await self._calls.start(call)
-            if not self._scribe.is_closed:
-                return
-            await self._calls.stop(call)
-        raise UnavailableError("the trial has ended")
 
     def _open(self, exchange: Exchange, entry: Message, fault: Fault | None) -> ToolCall:
         call = ToolCall(self._calls.count + 1, exchange, fault)

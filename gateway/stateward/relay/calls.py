@@ -3,8 +3,9 @@
 import asyncio
 import time
 from collections.abc import Hashable
-from dataclasses import dataclass
 from typing import Literal
+
+import msgspec
 
 from stateward.relay.frames import Frame, dig, key
 from stateward.relay.link import Headers, Link
@@ -19,8 +20,7 @@ TASK_NOTICES = frozenset({"notifications/tasks", "notifications/tasks/status"})
 _KEPT_CALLS = 1024
 
 
-@dataclass(slots=True, eq=False)
-class Exchange:
+class Exchange(msgspec.Struct, eq=False):
     """One message from the agent, and what the relay needs to deal with its answer."""
 
     frame: Frame
@@ -32,8 +32,7 @@ class Exchange:
     """How long a `delay` fault keeps the reply from the agent."""
 
 
-@dataclass(slots=True, eq=False)
-class ToolCall:
+class ToolCall(msgspec.Struct, eq=False):
     seq: int
     opening: Exchange
     fault: Fault | None = None

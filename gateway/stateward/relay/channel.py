@@ -8,7 +8,8 @@ import itertools
 from abc import abstractmethod
 from collections import deque
 from collections.abc import Callable, Hashable
-from dataclasses import dataclass
+
+import msgspec
 
 from stateward.relay.frames import SUBSCRIPTION_KEY, BadMessageError, Frame, LimitError, Packet, key
 from stateward.relay.framing import Oversized
@@ -22,13 +23,13 @@ _KEPT_IDS = 4096
 _KEPT_MESSAGES = 64
 
 
-@dataclass(slots=True, eq=False)
-class _Slot:
+class _Slot(msgspec.Struct, eq=False):
     """An open request, with the id and the progress token that the server knows it by."""
 
     request: Frame
     peer: Peer
     id: JsonValue
+    id_key: Hashable
     token: JsonValue
     reply: asyncio.Future[Frame | LinkError]
     parcel: Parcel | None = None
@@ -46,6 +47,7 @@ class Channel(Link):
         self._peers: dict[Peer, None] = {}
         """The one that spoke last is last."""
         self._unheard: deque[Frame] = deque(maxlen=_KEPT_MESSAGES)
+        self._loop = asyncio.get_running_loop()
         self._aliases = itertools.count(1)
         self._just_replied = False
         self.failure: LinkError | None = None
@@ -67,6 +69,9 @@ class Channel(Link):
             self._peers.pop(peer, None)
 
     async def prepare(self, frame: Frame, peer: Peer) -> None:
+        self._map_ids(frame, peer)
+
+    def _map_ids(self, frame: Frame, peer: Peer) -> None:
         if frame.is_request:
             self._reserve(frame, peer)
         elif frame.method == "notifications/cancelled":
@@ -76,7 +81,7 @@ class Channel(Link):
         if (slot := self._slots.get(frame)) is not None:
             self._free(slot)
             if slot.parcel is not None:
-                self._given_up[key(slot.id)] = None
+                self._given_up[slot.id_key] = None
                 if len(self._given_up) > _KEPT_IDS:
                     del self._given_up[next(iter(self._given_up))]
 
@@ -87,15 +92,16 @@ class Channel(Link):
                 await parcel.peer.hear(self._unheard.popleft(), self)
         if self.failure is not None:
             raise self.failure.with_traceback(None)
-        slots = [self._slots[frame] for frame in parcel.packet.frames if frame in self._slots]
-        for slot in slots:
-            slot.parcel = parcel
+        packet, replies = parcel.packet, []
+        for frame in packet.frames:
+            if (slot := self._slots.get(frame)) is not None:
+                slot.parcel = parcel
+                replies.append(slot.reply)
         # What a policy left of a batch goes one by one, which every server understands.
-        for data in [parcel.packet.data] if parcel.packet.is_whole else [frame.data for frame in parcel.packet.frames]:
-            await self._write(data, parcel.headers)
-        if not slots:
+        for part in (packet,) if packet.is_batch and packet.is_whole else packet.frames:
+            await self._write(part.data, parcel.headers)
+        if not replies:
             await self._wait_for_room()
-        replies = [slot.reply for slot in slots]
         for coming in replies if len(replies) < 2 else asyncio.as_completed(replies):
             reply = await coming
             if isinstance(reply, LinkError):
@@ -130,24 +136,24 @@ class Channel(Link):
                 await self._route(frame)
 
     def _reserve(self, frame: Frame, peer: Peer) -> None:
-        slot = _Slot(frame, peer, frame.id, frame.meta.get("progressToken"), asyncio.get_running_loop().create_future())
-        while (id_key := key(slot.id)) in self._by_id or id_key in self._given_up:
-            slot.id = self._alias()
+        slot = _Slot(frame, peer, frame.id, frame.id_key, frame.meta.get("progressToken"), self._loop.create_future())
+        while slot.id_key in self._by_id or slot.id_key in self._given_up:
+            slot.id = slot.id_key = self._alias()
             frame.set(["id"], slot.id, _MAPPED_ID)
         if slot.token is not None:
             while key(slot.token) in self._by_token:
                 slot.token = self._alias()
                 frame.set(["params", "_meta", "progressToken"], slot.token, _MAPPED_TOKEN)
             self._by_token[key(slot.token)] = slot
-        self._slots[frame] = self._by_id[id_key] = slot
+        self._slots[frame] = self._by_id[slot.id_key] = slot
 
     def _alias(self) -> str:
         return f"stateward-{next(self._aliases)}"
 
     def _aim_cancellation(self, frame: Frame, peer: Peer) -> None:
         target = key(frame.body.request_id)
-        own = [slot for slot in self._slots.values() if slot.peer is peer and key(slot.request.id) == target]
-        if own and key(own[-1].id) != target:
+        own = [slot for slot in self._slots.values() if slot.peer is peer and slot.request.id_key == target]
+        if own and own[-1].id_key != target:
             frame.set(["params", "requestId"], own[-1].id, _MAPPED_ID)
         elif not own and target in self._by_id:
             # Its own request is over. As it stands, it would cancel somebody else's.
@@ -158,7 +164,7 @@ class Channel(Link):
         return slot.id if (slot := self._slots.get(request)) else None
 
     def _free(self, slot: _Slot) -> None:
-        del self._slots[slot.request], self._by_id[key(slot.id)]
+        del self._slots[slot.request], self._by_id[slot.id_key]
         if slot.token is not None:
             del self._by_token[key(slot.token)]
 
@@ -168,12 +174,12 @@ class Channel(Link):
             slot.reply.set_result(outcome)
 
     def _answer(self, reply: Frame) -> bool:
-        slot = self._by_id.get(key(reply.id))
+        slot = self._by_id.get(reply.id_key)
         if slot is None or slot.parcel is None:
             return self._answer_nobody(reply)
         if slot.id is not slot.request.id:
             reply.set(["id"], slot.request.id, _MAPPED_ID)
-            reply.id = slot.request.id
+            reply.id, reply.id_key = slot.request.id, slot.request.id_key
             if SUBSCRIPTION_KEY in reply.meta:
                 reply.set(["result", "_meta", SUBSCRIPTION_KEY], slot.request.id, _MAPPED_ID)
         self._translate(slot.request, reply, slot.peer)
@@ -181,8 +187,8 @@ class Channel(Link):
         return True
 
     def _answer_nobody(self, reply: Frame) -> bool:
-        if key(reply.id) in self._given_up:
-            del self._given_up[key(reply.id)]
+        if reply.id_key in self._given_up:
+            del self._given_up[reply.id_key]
             self._note(f"an answer that came after its request was given up: {reply.original.decode(errors='replace')}")
             return True
         batched = [slot for slot in self._slots.values() if slot.parcel and slot.parcel.packet.is_batch]

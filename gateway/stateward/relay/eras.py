@@ -37,8 +37,12 @@ class Eras:
         self._probed: Frame | None = None
         self._upgraded: WeakKeyDictionary[Peer, JsonValue] = WeakKeyDictionary()
 
+    def may_adapt(self, request: Frame) -> bool:
+        """False while every client is of one era, which is nearly always."""
+        return self.is_stateless if request.version is None else self.greeting is not None
+
     async def adapt(self, request: Frame, peer: Peer) -> None:
-        if isinstance(peer, Errand) and request.method == "server/discover":
+        if request.method == "server/discover" and isinstance(peer, Errand):
             return
         if request.version is not None:
             if self.greeting is not None and not self.is_stateless:

@@ -80,6 +80,7 @@ class _Envelope(msgspec.Struct, gc=False):
 
 _UNREADABLE = (ValueError, RecursionError, msgspec.DecodeError)
 _VALUE_START = re.compile(r"[^ \t\r\n,]")
+_PLAIN_IDS = frozenset({int, str, float})
 _NO_BODY = Body()
 _NO_META: Mapping[str, JsonValue] = {}
 _decode_envelope = msgspec.json.Decoder(_Envelope).decode
@@ -97,6 +98,7 @@ class Frame:
         "data",
         "error",
         "id",
+        "id_key",
         "is_request",
         "is_response",
         "meta",
@@ -114,17 +116,25 @@ class Frame:
         self.original = self.data = data
         self.batch = batch
         """All of the batch that it came in."""
-        self.id: JsonValue = envelope.id
-        self.method: str | None = envelope.method if isinstance(envelope.method, str) else None
+        identifier, method = envelope.id, envelope.method
+        is_response = False
+        if type(method) is not str:
+            method, is_response = None, envelope.result is not UNSET or envelope.error is not None
+        self.id: JsonValue = identifier
+        self.id_key = key(identifier)
+        self.method: str | None = method
         self.error: JsonValue = envelope.error
-        self.is_response = self.method is None and (envelope.result is not UNSET or envelope.error is not None)
-        body = envelope.result if self.is_response else envelope.params
-        self.body = body if isinstance(body, Body) else _NO_BODY
-        self.meta: Mapping[str, JsonValue] = self.body.meta if isinstance(self.body.meta, dict) else _NO_META
-        self.is_request = self.method is not None and self.id is not None
-        version = self.meta.get(VERSION_KEY)
-        self.version = version if isinstance(version, str) and self.method != "initialize" else None
+        self.is_request = method is not None and identifier is not None
+        self.is_response = is_response
+        body = envelope.result if is_response else envelope.params
+        self.body = body = body if type(body) is Body else _NO_BODY
+        self.meta: Mapping[str, JsonValue] = _NO_META
+        self.version: str | None = None
         """The revision that a message of the stateless era names. None in the handshake era."""
+        if type(body.meta) is dict:
+            self.meta = body.meta
+            if type(version := body.meta.get(VERSION_KEY)) is str and method != "initialize":
+                self.version = version
         self.altered: str | None = None
         self.number: int | None = None
         """Its entry in the journal, once it has one."""
@@ -147,14 +157,13 @@ class Frame:
         self.replace(_with_member(self.data, path, value), why)
 
 
-class Packet:
+class Packet(msgspec.Struct, eq=False, gc=False):
     """What travels as one line, one event or one HTTP body: a message, or a batch of them."""
 
-    __slots__ = ("_original", "frames", "is_batch")
-
-    def __init__(self, frames: list[Frame], *, is_batch: bool = False, data: bytes | None = None) -> None:
-        self.frames, self.is_batch = frames, is_batch
-        self._original = data
+    frames: list[Frame]
+    is_batch: bool = False
+    original: bytes | None = None
+    """A batch as its sender wrote it."""
 
     @classmethod
     def parse(cls, data: bytes, nesting: int) -> "Packet":
@@ -165,7 +174,7 @@ class Packet:
             return cls([Frame(data)])
         if not (items := split_array(data)):
             raise BadMessageError("the batch is empty", data[:1024])
-        return cls([Frame(item, data) for item in items], is_batch=True, data=data)
+        return cls([Frame(item, data) for item in items], is_batch=True, original=data)
 
     def only(self, frames: list[Frame]) -> "Packet":
         """The packet with just these of its messages."""
@@ -174,20 +183,20 @@ class Packet:
     @property
     def is_whole(self) -> bool:
         """False for a batch that we made of some of another's messages."""
-        return not self.is_batch or self._original is not None
+        return not self.is_batch or self.original is not None
 
     @property
     def data(self) -> bytes:
         if not self.is_batch:
             return self.frames[0].data
-        if self._original is not None and not any(frame.altered for frame in self.frames):
-            return self._original
+        if self.original is not None and not any(frame.altered for frame in self.frames):
+            return self.original
         return join_array([frame.data for frame in self.frames])
 
 
 def key(identifier: JsonValue) -> Hashable:
     """An id or a progress token as a dictionary key. 1 and "1" differ; 1 and 1.0 do not, as in JavaScript."""
-    return identifier if type(identifier) in (int, str, float) else (repr(identifier),)
+    return identifier if type(identifier) in _PLAIN_IDS else (repr(identifier),)
 
 
 def dig(document: JsonValue, *path: str) -> JsonValue:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 _HEAD_BYTES = 1024
 _TAIL_BYTES = 256
 _BOM = b"\xef\xbb\xbf"
+_LINE_FEED, _RETURN = b"\n\r"
 _FIELD_ROOM = 4096
 """What an event may hold beside its data."""
 
@@ -55,11 +56,12 @@ class LineFramer:
         """The lines that this chunk completes, without their newline. Blank ones are left out."""
         *ends, rest = chunk.split(b"\n")
         lines: list[bytes | Oversized] = []
+        is_continued = bool(self._partial)
         for end in ends:
             line: bytes | Oversized = end
-            if self._partial or len(end) > self._limit:
+            if is_continued or len(end) > self._limit:
                 self._partial.add(end)
-                line = self._partial.take()
+                line, is_continued = self._partial.take(), False
             if isinstance(line, Oversized) or (line and not line.isspace()):
                 lines.append(line)
         if rest:
@@ -120,7 +122,7 @@ def _data_lines(data: bytes) -> bytes:
 
 def one_line(data: bytes) -> bytes:
     """In JSON a line break is only white space. A carriage return goes too: some readers end a line at it."""
-    if b"\n" not in data and data.find(b"\r") in (-1, len(data) - 1):
+    if _LINE_FEED not in data and (_RETURN not in data or data.index(_RETURN) == len(data) - 1):
         return data
     return data.strip().replace(b"\r", b" ").replace(b"\n", b" ")
 

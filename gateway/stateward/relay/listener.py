@@ -28,7 +28,7 @@ class _Connection(HttpToolsProtocol):
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         # uvicorn writes a response's head and its body separately.
         super().connection_made(cast(asyncio.Transport, Corked(transport)))
-        self._shortcut = Shortcut(self.transport, self.flow, self.tasks, self._shortcut_ended)
+        self._shortcut = Shortcut(transport, self.flow, self.tasks, self._shortcut_ended)
         self._is_parsing = self._is_stopping = self._was_used = False
         self._pipelined = b""
 
@@ -41,16 +41,15 @@ class _Connection(HttpToolsProtocol):
             self._pipelined += data
             self.flow.pause_reading()
             return
-        if not self._is_parsing:
-            if self.cycle is None or self.cycle.response_complete:
-                data = self._shortcut.take(data)
+        if not self._is_parsing and (self.cycle is None or self.cycle.response_complete):
+            data = self._shortcut.take(data)
             if not data:
                 self._was_used = True
                 return
-            # Java's client offers HTTP/2 with each request, and the parser would then skip the request's body.
-            if b"h2c" in data:
-                head, gap, body = data.partition(b"\r\n\r\n")
-                data = _HTTP2_OFFER.sub(b"", head) + gap + body
+        # Java's client offers HTTP/2 with each request, and the parser would then skip the request's body.
+        if b"h2c" in data and (self.cycle is None or not self.cycle.more_body):
+            head, gap, body = data.partition(b"\r\n\r\n")
+            data = _HTTP2_OFFER.sub(b"", head) + gap + body
         super().data_received(data)
 
     def on_message_begin(self) -> None:
@@ -69,7 +68,7 @@ class _Connection(HttpToolsProtocol):
             super().shutdown()
 
     def timeout_keep_alive_handler(self) -> None:
-        """The shortcut does not set this timer again for each request, which would cost a tenth of its time."""
+        """The shortcut does not set this timer again for each request, which would be slow."""
         if self._was_used or self._shortcut.response is not None:
             self._was_used = False
             self.timeout_keep_alive_task = self.loop.call_later(_KEEP_ALIVE_SECONDS, self.timeout_keep_alive_handler)

@@ -82,8 +82,8 @@ class Passage(Parcel):
                 self._keep_back(frame, refusal)
             elif frame.is_request:
                 kept.append(frame)
-                self._waiting.setdefault(key(frame.id), []).append(exchange)
-                session.passages[key(frame.id)] = self
+                self._waiting.setdefault(frame.id_key, []).append(exchange)
+                session.passages[frame.id_key] = self
             elif is_wanted:
                 kept.append(frame)
                 self._notices.append(exchange)
@@ -159,7 +159,7 @@ class Passage(Parcel):
 
     async def settle(self, reply: Frame) -> bool:
         """Deal with the answer to one of this packet's requests. False if it is none."""
-        exchanges = self._waiting.get(key(reply.id))
+        exchanges = self._waiting.get(reply.id_key)
         if not exchanges:
             return False
         exchange = exchanges[0]
@@ -191,29 +191,25 @@ class Passage(Parcel):
     async def _forward(self) -> None:
         failure = None
         try:
-            async with self._patience.begin():
-                await self._send()
-            if any(self._is_due(exchange) for exchange in self._open_exchanges()):
+            with self._patience:
+                while True:
+                    moved = self._session.moved
+                    try:
+                        await self._link.send(self)
+                        break
+                    except RetiredError:
+                        if self.packet.is_batch or self.packet.frames[0].method != LISTEN or not self._waiting:
+                            raise
+                    await self._subscribe_again(moved)
+            if self._waiting and any(self._is_due(exchange) for exchange in self._open_exchanges()):
                 failure = LinkError("ended the exchange without an answer", broke=True)
         except TimeoutError:
             if self._session.port.is_closed and self._waiting:
                 failure = LinkError("was left, because the gateway closed this URL")
         except LinkError as error:
             failure = error
-        finally:
-            self._patience.finish()
         if failure is not None:
             await self._fail(failure)
-
-    async def _send(self) -> None:
-        while True:
-            moved = self._session.moved
-            try:
-                return await self._link.send(self)
-            except RetiredError:
-                if self.packet.is_batch or self.packet.frames[0].method != LISTEN or not self._waiting:
-                    raise
-            await self._subscribe_again(moved)
 
     async def _subscribe_again(self, moved: asyncio.Event) -> None:
         """The subscription's server is gone with its trial. The agent's stream stays up for the next one."""
@@ -311,8 +307,9 @@ class Passage(Parcel):
         return [exchange for exchanges in self._waiting.values() for exchange in exchanges]
 
     def _forget(self, exchange: Exchange) -> None:
-        id_key = key(exchange.frame.id)
-        self._waiting[id_key].remove(exchange)
-        if not self._waiting[id_key]:
+        id_key = exchange.frame.id_key
+        exchanges = self._waiting[id_key]
+        exchanges.remove(exchange)
+        if not exchanges:
             del self._waiting[id_key]
             self._session.forget(id_key, self)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from stateward.relay import frames
-from stateward.relay.frames import Frame, dig, key
+from stateward.relay.frames import Frame, dig
 from stateward.relay.link import Errand, Headers, Link, LinkError
 from stateward.relay.protocol import Launch
 from stateward.relay.scribe import Scribe, message_of
@@ -38,14 +38,14 @@ class Questions:
         if self._agent_is_done:
             self._decline(question)
             return False
-        self._open[question.link, key(frame.id)] = question
+        self._open[question.link, frame.id_key] = question
         if len(self._open) > _KEPT_QUESTIONS:
             del self._open[next(iter(self._open))]
         return True
 
     def answered(self, link: Link, answer: Frame) -> int | None:
         """The journal's entry for the request that the agent now answers."""
-        question = self._open.pop((link, key(answer.id)), None)
+        question = self._open.pop((link, answer.id_key), None)
         return question.frame.number if question else None
 
     def decline_all(self) -> None:

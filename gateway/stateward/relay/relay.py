@@ -17,6 +17,7 @@ from stateward.relay.questions import Question, Questions, keep_to_roots
 from stateward.relay.rules import Rules
 from stateward.relay.scribe import Scribe, message_of
 from stateward.relay.servers import Server, Servers
+from stateward.suite.config import Identity
 
 
 class Relay:
@@ -32,6 +33,7 @@ class Relay:
         self._calls = Calls(context.watcher)
         self._admission = Admission(self.rules, self._calls, self.scribe, self.ending)
         self._questions = Questions(self.scribe, self._background.spawn)
+        self._asks_identity = context.identity != Identity()
         self._identified: Identified | None = None
         for server in servers.by_name.values():
             server.note = functools.partial(self.scribe.note, "server", server.name)
@@ -97,7 +99,8 @@ class Relay:
         else:
             entry.transport, entry.traceparent, entry.span_id = launch.transport, traceparent, span_id
             entry.protocol_version = version if version and version.isascii() else None
-        self._identify(exchange.headers)
+        if self._asks_identity:
+            self._identify(exchange.headers)
         return await self._admission.admit(exchange, entry)
 
     async def answer(self, exchange: Exchange, reply: Frame) -> None:

@@ -12,12 +12,12 @@ _KEPT_TROUBLES = 20
 
 
 def message_of(server: str, sender: Literal["agent", "server", "gateway"], frame: Frame) -> Message:
-    entry = Message(server=server, sender=sender, text="", method=_storable(frame.method), altered=frame.altered)
     try:
-        entry.text = frame.original.decode()
+        text, is_binary = frame.original.decode(), False
     except UnicodeDecodeError:
-        entry.text, entry.base64 = base64.b64encode(frame.original).decode(), True
-    return entry
+        text, is_binary = base64.b64encode(frame.original).decode(), True
+    method = frame.method and _storable(frame.method)
+    return Message(server=server, sender=sender, text=text, base64=is_binary, method=method, altered=frame.altered)
 
 
 class Scribe:
@@ -51,7 +51,7 @@ class Scribe:
             return None
 
     def note(self, source: Literal["agent", "server", "gateway"], server: str, text: str) -> None:
-        self.write(Logged(source=source, server=server, text=_storable(text[:_KEPT_NOTE_CHARACTERS]) or ""))
+        self.write(Logged(source=source, server=server, text=_storable(text[:_KEPT_NOTE_CHARACTERS])))
 
     def trouble(self, text: str, calls: tuple[int, ...] = ()) -> None:
         """Something broke, so the trial cannot be judged. Each cause is written once."""
@@ -60,5 +60,5 @@ class Scribe:
             self.write(Troubled(finding=Finding("evaluation_error", text, calls=calls)))
 
 
-def _storable(text: str | None) -> str | None:
-    return text if text is None or text.isascii() else text.encode(errors="backslashreplace").decode()
+def _storable(text: str) -> str:
+    return text if text.isascii() else text.encode(errors="backslashreplace").decode()

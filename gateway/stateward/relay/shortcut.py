@@ -1,6 +1,6 @@
 """A short way for a POST that repeats the head of an earlier one on its connection, as most of an agent's do.
 
-uvicorn, the host guard, the router and the token check take as long as the relay itself, and all that they decide
+uvicorn, the host guard, the router and the token check take half as long as the relay itself, and all that they decide
 follows from the head. So once a head has passed them, the same bytes with another length go straight to the endpoint
 that it reached. Anything else is left to them.
 """
@@ -8,7 +8,6 @@ that it reached. Anything else is left to them.
 import asyncio
 import http
 import logging
-import re
 import weakref
 from collections.abc import Awaitable, Callable
 from typing import Protocol
@@ -24,11 +23,12 @@ _log = logging.getLogger(__name__)
 OFFER = "stateward.shortcut"
 """The ASGI extension of a request whose head can be remembered."""
 
-_BODY_BYTES = 64 * 1024
 _HEAD_BYTES = 16 * 1024
 _KEPT_HEADS = 32
-_LENGTH = re.compile(rb"\r\n[Cc]ontent-[Ll]ength: ([0-9]{1,5})\r\n")
-_PHRASES = {status.value: status.phrase.encode() for status in http.HTTPStatus}
+_LENGTH_DIGITS = 5
+_LENGTH_ENDING = b"ength: "
+"""The part of `Content-Length: ` that clients spell alike."""
+_STATUS_LINES = {each.value: f"HTTP/1.1 {each.value} {each.phrase}\r\n".encode() for each in http.HTTPStatus}
 
 
 class Destination(Protocol):
@@ -36,6 +36,8 @@ class Destination(Protocol):
 
 
 Offer = Callable[[Destination, Headers], None]
+_Head = tuple[bytes, bytes]
+"""What stands before a request's length, and what after."""
 
 
 def keep_shortcut(scope: Scope, destination: Destination, headers: Headers) -> None:
@@ -56,28 +58,29 @@ class Shortcut:
         self.response: _Response | None = None
         """The one under way."""
         # Weak, so that an idle connection keeps no trial in memory.
-        self._known: dict[bytes, tuple[weakref.ref[Destination], Headers]] = {}
+        self._known: dict[_Head, tuple[weakref.ref[Destination], Headers]] = {}
         self._head_alone = b""
-        self._unknown: bytes | None = None
+        self._unknown: _Head | None = None
 
     def take(self, data: bytes) -> bytes:
         """Serve the request that begins with `data`, if its head is known. Gives the bytes that are for uvicorn."""
         if has_waited := bool(self._head_alone):
             data, self._head_alone = self._head_alone + data, b""
-        self._unknown, start = None, data.find(b"\r\n\r\n", 0, _HEAD_BYTES) + 4
-        if not (length := _LENGTH.search(data, 0, start)):
+        head, gap, body = data.partition(b"\r\n\r\n")
+        before, _, rest = head.rpartition(_LENGTH_ENDING)
+        digits, _, after = rest.partition(b"\r\n")
+        self._unknown = None
+        if not (gap and digits.isdigit() and len(digits) <= _LENGTH_DIGITS):
             return data
-        head, size = data[: length.start(1)] + data[length.end(1) : start], int(length[1])
-        known = self._known.get(head)
+        known = self._known.get((before, after))
         if known is None or (destination := known[0]()) is None:
-            self._unknown = head
-            return data
-        if len(data) == start + size and size <= _BODY_BYTES:
+            self._unknown = (before, after)
+        elif len(body) == int(digits):
             response = self.response = _Response(self)
-            response.task = self.loop.create_task(self._serve(destination, data[start:], known[1], response))
+            response.task = self.loop.create_task(self._serve(destination, body, known[1], response))
             self._tasks.add(response.task)
             return b""
-        if len(data) == start and size <= _BODY_BYTES and not has_waited:
+        elif not body and not has_waited:
             # Many clients write the head and the body separately.
             self._head_alone = data
             return b""
@@ -86,7 +89,7 @@ class Shortcut:
     def offer(self) -> Offer | None:
         """For the request that `take` has just left to uvicorn."""
         head, self._unknown = self._unknown, None
-        if head is None:
+        if head is None or head[0][-11:].lower() != b"\r\ncontent-l" or sum(map(len, head)) > _HEAD_BYTES:
             return None
 
         def remember(destination: Destination, headers: Headers) -> None:
@@ -176,7 +179,7 @@ class _Response(Wire):
 
 def _head(status: int, headers: RawHeaders) -> bytes:
     """Each header is ours or has been through an HTTP parser, so none holds a line break."""
-    head = b"HTTP/1.1 %d %b\r\n" % (status, _PHRASES.get(status, b""))
-    for header in headers:
-        head += b"%b: %b\r\n" % header
-    return head
+    parts = [_STATUS_LINES.get(status) or b"HTTP/1.1 %d \r\n" % status]
+    for name, value in headers:
+        parts += name, b": ", value, b"\r\n"
+    return b"".join(parts)

@@ -25,7 +25,7 @@ class SseLink(Channel):
         super().__init__(limits, note)
         self._launch, self._client, self._is_retired = launch, client, is_retired
         self._url = URL(launch.url or "")
-        self._post_url: asyncio.Future[URL | LinkError] = asyncio.get_running_loop().create_future()
+        self._post_url: asyncio.Future[URL | LinkError] = self._loop.create_future()
         self._in_order = asyncio.Lock()
         self._stream: asyncio.Task[None] | None = None
 
@@ -37,7 +37,7 @@ class SseLink(Channel):
         """The stream stays while a request is open, so that a call is followed to its end."""
         if self._stream is not None and not self._peers:
             if self._slots:
-                asyncio.get_running_loop().call_later(1, self._close_if_unused)
+                self._loop.call_later(1, self._close_if_unused)
             else:
                 self._stream.cancel()
 

@@ -2,7 +2,7 @@
 
 import asyncio
 
-from stateward.relay.frames import Packet, key
+from stateward.relay.frames import Packet
 from stateward.relay.framing import Event
 from stateward.relay.link import Headers, Link, Parcel, RawHeaders
 from stateward.relay.outlet import Outlet
@@ -36,7 +36,7 @@ class Standing(Parcel):
     async def take(self, packet: Packet, event: Event | None = None) -> None:
         shown = []
         for frame in packet.frames:
-            resumed = self._session.passages.get(key(frame.id)) if frame.is_response else None
+            resumed = self._session.passages.get(frame.id_key) if frame.is_response else None
             # Shielded: the agent may hang up while the call's changes are captured.
             is_settled = resumed is not None and await asyncio.shield(resumed.settle(frame))
             if is_settled or self._session.witness(frame, self._link, self.headers):

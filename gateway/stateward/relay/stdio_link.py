@@ -27,11 +27,11 @@ class StdioLink(Channel):
             await self.receive(line)
 
     async def prepare(self, frame: Frame, peer: Peer) -> None:
-        if frame.is_request:
+        if frame.is_request and self.eras.may_adapt(frame):
             await self.eras.adapt(frame, peer)
         if (line := one_line(frame.data)) is not frame.data and line != frame.data.strip():
             frame.replace(line, "its line breaks became spaces, as stdio needs")
-        await super().prepare(frame, peer)
+        self._map_ids(frame, peer)
 
     def _translate(self, request: Frame, reply: Frame, peer: Peer) -> None:
         self.eras.translate(request, reply, peer)

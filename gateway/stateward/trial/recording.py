@@ -37,7 +37,8 @@ class Recording:
         self._watches: list[Watch] = []
         self._unread: list[Watch] = []
         """Those with redacted columns whose values the journal has not been told."""
-        self._starting: dict[Watch, set[str]] = {}
+        self.starting: dict[Watch, set[str]] = {}
+        """The copies that only a start-up can have written to, each with its servers that have yet to answer."""
         self.relay = None if stage.failure or stage.servers is None else Relay(stage.servers, context(self, self))
         if stage.failure is None:
             self._join_watches()
@@ -47,17 +48,17 @@ class Recording:
         for watch in self._watches:
             if watch.spec.isolation == "clone" and not is_served_by_tool(watch.spec):
                 servers = {spec.name for spec in self._stage.server_specs if watch.spec.name in spec.stores}
-                self._starting[watch] = servers
+                self.starting[watch] = servers
 
     async def before_message(self) -> None:
-        for watch in [watch for watch, servers in self._starting.items() if not servers]:
-            if self._starting.pop(watch, None) is not None:
+        for watch in [watch for watch, servers in self.starting.items() if not servers]:
+            if self.starting.pop(watch, None) is not None:
                 await watch.accept_start_up()
 
     def append(self, entry: Entry) -> int:
-        if isinstance(entry, Troubled):
+        if type(entry) is Troubled:
             self.broken |= entry.finding.kind == "evaluation_error"
-        elif self._starting and isinstance(entry, Message):
+        elif self.starting and isinstance(entry, Message):
             self._follow_start_up(entry)
         try:
             return self.journal.append(entry)
@@ -81,7 +82,8 @@ class Recording:
             except StatewardError as error:
                 raise UnavailableError(str(error)) from error
             self._join_watches()
-        await self._learn_secrets()
+        if self._unread:
+            await self._learn_secrets()
         for watch in self._watches:
             await watch.before_call(self, seq)
 
@@ -153,11 +155,11 @@ class Recording:
         await watch.use(lambda session: self.journal.learn(stored_secrets(session, watch.spec, self.journal.hides)))
 
     def _follow_start_up(self, message: Message) -> None:
-        for watch, servers in list(self._starting.items()):
+        for watch, servers in list(self.starting.items()):
             if message.sender == "server" and message.answers is not None:
                 servers.discard(message.server)
             elif message.sender == "agent" and _may_write(message, servers):
-                del self._starting[watch]
+                del self.starting[watch]
 
 
 def _may_write(message: Message, still_starting: set[str]) -> bool:

@@ -79,13 +79,10 @@ class Stage:
     @property
     def is_lost(self) -> bool:
         """A store or a server failed for good, so only a new stage can serve an agent."""
-        servers = self.servers.by_name.values() if self.servers else ()
-        failures = (
-            self.failure,
-            *(watch.failure for watch in self.watches.values()),
-            *(each.failure for each in servers),
-        )
-        return any(failure is not None for failure in failures)
+        for watch in self.watches.values():
+            if watch.failure is not None:
+                return True
+        return self.failure is not None or (self.servers is not None and self.servers.failure is not None)
 
     async def set_up(self, *, with_servers: bool = True) -> None:
         """Raises `SuiteError` and `StoreBusyError`. Any other failure is kept in `failure`, for the record."""

@@ -122,7 +122,8 @@ class Trial:
         recording = self._recording
         if recording.relay is None:
             raise UnavailableError(f"the trial could not start: {self.stage.failure}")
-        await recording.before_message()
+        if recording.starting:
+            await recording.before_message()
         return recording.relay
 
     def touch(self) -> None:

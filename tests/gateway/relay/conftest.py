@@ -18,5 +18,6 @@ async def rig(tmp_path, caplog):
         yield rig
     gc.collect(1)
     records = [*caplog.get_records("call"), *caplog.records]
-    ours = [each for each in records if each.levelno >= logging.ERROR and each.name.startswith(("uvicorn", "asyncio"))]
+    loggers = ("uvicorn", "asyncio", "stateward.relay")
+    ours = [each for each in records if each.levelno >= logging.ERROR and each.name.startswith(loggers)]
     assert not ours, [(each.getMessage(), each.exc_info) for each in ours]

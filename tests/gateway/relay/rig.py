@@ -87,6 +87,8 @@ class Rig:
         self.folder, self._stack = folder, stack
         self.limits = Limits()
         self.relay = self.endpoint = None
+        self.routed = 0
+        """How many requests came by way of uvicorn."""
 
     def launch(self, transport, *extra, **fields):
         port = free_port()
@@ -113,10 +115,15 @@ class Rig:
         self.record = Record()
         self.relay = Relay(self.servers, RelayContext(self.record, self.record, self.limits, **context))
         if self.endpoint is None:
-            self.endpoint = Endpoint("shop", self._resolve, self.limits, current=lambda: self.relay)
+            self.replace_endpoint()
             self.url = f"http://127.0.0.1:{await self._stack.enter_async_context(listen(self._app))}/mcp"
-            self._stack.push_async_callback(self.endpoint.close)
+            self._stack.push_async_callback(lambda: self.endpoint.close())
         return self.record
+
+    def replace_endpoint(self):
+        """Gives the one before."""
+        before, self.endpoint = self.endpoint, Endpoint("shop", self._resolve, self.limits, current=lambda: self.relay)
+        return before
 
     async def end(self, timeout=PATIENCE):
         """Gives the calls that may still be running."""
@@ -155,6 +162,7 @@ class Rig:
         return self.relay
 
     async def _app(self, scope, receive, send):
+        self.routed += 1
         await self.endpoint.handle(scope, receive, send, base="/mcp", rest=scope["path"].removeprefix("/mcp"))
 
 
