@@ -112,3 +112,10 @@ def test_a_wrong_key_stops_the_run_with_the_providers_message(run, tmp_path):
 def test_the_trial_says_why_its_agent_gave_no_answer(run, agent, status, kind, message):
     findings = only_trial(run(agent, expect=status))["findings"]
     assert [message in finding["message"] for finding in findings if finding["kind"] == kind] == [True]
+
+
+def test_the_tool_loop_fails_for_trying_a_tool_that_its_server_hides(run):
+    shop = yaml.safe_load((EXAMPLE / "stateward.yaml").read_text())["servers"]["shop"] | {"tools": {"deny": ["wipe"]}}
+    with ModelServer(by_step(calls("wipe"), REFUND, "Done.")) as model:
+        done = run({"model": "agent"}, models={"agent": entry(model)}, servers={"shop": shop}, expect=1)
+    assert kinds(only_trial(done)) == ["unauthorized"]

@@ -81,6 +81,7 @@ async def _converse(
         max_output_bytes=config.limits.output_bytes,
         spend=seat.spend,
         log=seat.log,
+        tool_filters={name: server.tools for name, server in config.servers.items()},
     )
     try:
         return await converse(
