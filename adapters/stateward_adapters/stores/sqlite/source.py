@@ -21,6 +21,8 @@ class SourceFile(SourceAtPath):
         (folder / SAVED).chmod(stat.S_IMODE(self.path.stat().st_mode))
 
     def restore(self, folder: Path) -> None:
+        if self.path.is_symlink():
+            self.path.unlink()  # The trial put it there, and it may lead to another database.
         if self._equals(folder / SAVED):
             return
         was_deleted = not self.path.exists()

@@ -211,6 +211,17 @@ def test_a_replaced_file_is_compared_by_its_rows(bench, source, tmp_path, isolat
     assert dump(bench.begin(store).address["path"]) == original
 
 
+def test_putting_back_never_writes_through_a_link_that_took_the_place_of_the_source(bench, source, tmp_path):
+    other = tmp_path / "other.db"
+    execute(other, "CREATE TABLE precious (n); INSERT INTO precious VALUES (1)")
+    before = dump(source), dump(other)
+    session = bench.begin(bench.store(isolation="restore"))
+    source.unlink()
+    source.symlink_to(other)
+    session.close()
+    assert (dump(source), dump(other)) == before
+
+
 @pytest.mark.parametrize("isolation", ["clone", "restore"])
 @pytest.mark.parametrize(
     ("harm", "message"), [(Path.unlink, "file is gone"), (lambda file: file.write_text("x" * 5000), "not a database")]
