@@ -7,6 +7,7 @@ from typing import IO
 
 from stateward_adapters.processes import Family, describe_exit
 from stateward_adapters.stores.protocol import CallTool, Command, StoreSpec, Workspace
+from stateward_adapters.stores.snapshot.exact_json import read_json, write_json
 from stateward_checks.task import ToolCall
 from stateward_checks.values import JsonValue
 
@@ -33,7 +34,7 @@ def parsed(answer: JsonValue) -> JsonValue:
     if not isinstance(answer, str):
         return answer
     try:
-        return json.loads(answer.removeprefix("\ufeff"))
+        return read_json(answer.removeprefix("\ufeff"))
     except (ValueError, RecursionError):
         return answer
 
@@ -51,7 +52,7 @@ def refuse_error(answer: JsonValue) -> None:
 
 
 def excerpt(answer: JsonValue) -> str:
-    text = answer.strip() if isinstance(answer, str) else json.dumps(answer, ensure_ascii=False)
+    text = answer.strip() if isinstance(answer, str) else write_json(answer)
     return text if len(text) <= _EXCERPT else text[:_EXCERPT] + "..."
 
 

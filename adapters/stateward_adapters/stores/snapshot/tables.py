@@ -7,6 +7,7 @@ from typing import TypeAlias
 
 from stateward_adapters.stores.protocol import StoreSpec
 from stateward_adapters.stores.snapshot.answers import BadAnswerError, excerpt, parsed, refuse_error
+from stateward_adapters.stores.snapshot.exact_json import write_json
 from stateward_checks.errors import suggest
 from stateward_checks.schema import Column, Table
 from stateward_checks.values import Json, JsonValue, Row
@@ -45,7 +46,7 @@ def tables_of(state: State, known: Mapping[str, Table]) -> dict[str, Table]:
 
 def _row(item: JsonValue) -> Row:
     cells = item if isinstance(item, dict) else {"value": item}
-    return {name: Json.of(cell) if isinstance(cell, dict | list) else cell for name, cell in cells.items()}
+    return {name: Json(write_json(cell)) if isinstance(cell, dict | list) else cell for name, cell in cells.items()}
 
 
 def _fault(text: str) -> str:

@@ -1,4 +1,5 @@
 import json
+from decimal import Decimal
 
 import psutil
 import pytest
@@ -71,6 +72,20 @@ def test_the_order_of_rows_and_of_members_is_no_change_but_that_of_a_list_is(cha
     assert (change.before["v"], change.after["v"]) == (Json("[1, 2]"), Json("[2, 1]"))
 
 
+def test_a_number_keeps_the_digits_that_a_double_would_lose(changes):
+    snapshot = '{"t": [{"id": 1, "v": N, "in": {"b": [N], "a": "é"}}]}'
+    before, after = "1.000000000000000001", "1.000000000000000002"
+    [change] = changes(snapshot.replace("N", before), snapshot.replace("N", after))
+    assert (change.before["v"], change.after["v"]) == (Decimal(before), Decimal(after))
+    assert change.after["in"] == Json(f'{{"a": "é", "b": [{after}]}}')
+
+
+@pytest.mark.parametrize("number", ["49.90", "0.30000000000000004", "49.899999999999999", "1.0000000000e99999999999"])
+def test_a_number_that_is_a_printed_double_stays_one(changes, number):
+    [change] = changes({"t": []}, f'{{"t": [{number}]}}')
+    assert repr(change.after["value"]) == repr(float(number))
+
+
 def test_a_table_that_a_snapshot_leaves_out_is_empty(changes):
     found = changes({"a": [{"id": 1}], "b": []}, {"b": [{"name": "no id"}], "c": [{"id": 2}]})
     assert brief(found) == [("a", "delete", {"id": 1}), ("b", "insert", {}), ("c", "insert", {"id": 2})]
@@ -110,6 +125,7 @@ def test_tables_are_found_where_servers_put_them(bench, server, result, json_pat
         (text({"errors": [{"message": "rate limit"}]}), "answered with an error: .*rate limit"),
         (text({"ok": False, "items": []}), "answered with an error"),
         (text({}), "gave no tables"),
+        (text('{"n": 1.000000000000000001}'), r"gave no tables.*1\.000000000000000001"),
         (text([{"id": 1}]), "gave no tables"),
         (text({"items": None, "other": []}), "`items`, which is not a list of rows"),
         (None, "gave no result"),
