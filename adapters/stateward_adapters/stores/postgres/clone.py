@@ -11,7 +11,7 @@ from pathlib import Path
 
 from stateward_adapters.stores.declared import with_declarations
 from stateward_adapters.stores.digest import recipe_digest
-from stateward_adapters.stores.postgres import change_log, own_schema
+from stateward_adapters.stores.postgres import change_log, large_objects, own_schema
 from stateward_adapters.stores.postgres.databases import Databases
 from stateward_adapters.stores.postgres.objects import FINGERPRINT, HIDDEN_SCHEMA, OWN_SCHEMA
 from stateward_adapters.stores.postgres.origin import Origin, outline, take_origin
@@ -36,10 +36,7 @@ _END_LEFTOVERS = """
     SELECT count(pg_terminate_backend(pid)) FROM pg_stat_activity
     WHERE datname = current_database() AND pid <> pg_backend_pid() AND usesysid IS NOT NULL
 """
-_LARGE_OBJECTS_OR_PREPARED = """
-    SELECT EXISTS (SELECT FROM pg_largeobject_metadata)
-        OR EXISTS (SELECT FROM pg_prepared_xacts WHERE database = current_database())
-"""
+_PREPARED = "SELECT EXISTS (SELECT FROM pg_prepared_xacts WHERE database = current_database())"
 
 logger = logging.getLogger(__name__)
 
@@ -64,6 +61,7 @@ class Copies:
         self._spare: list[Copy] = []
         self._connected: dict[str, Copy] = {}
         self._connection_limit = 0
+        self._has_large_objects = False
 
     def prepare(self) -> str:
         for sql in self.spec.setup:
@@ -80,6 +78,7 @@ class Copies:
             self._folder = Path(tempfile.mkdtemp(prefix="postgres-", dir=self.scratch))
             with contextlib.closing(self._databases.connect(name)) as connection:
                 self._connection_limit = int(int(value(connection, "SHOW max_connections")) * CONNECTION_SHARE)
+                self._has_large_objects = large_objects.exist(connection)
                 origin = self._instrument(connection, self._folder)
             with self._databases.administering() as connection:
                 connection.execute(f"ALTER DATABASE {name} ALLOW_CONNECTIONS false")
@@ -150,7 +149,9 @@ class Copies:
         view = copy.origin.view
         # This is our own database, and what is still connected belongs to a trial that has ended.
         connection.execute(_END_LEFTOVERS)
-        if not view.log or view.log.size(connection) > WORN_BYTES or value(connection, _LARGE_OBJECTS_OR_PREPARED):
+        if not view.log or view.log.size(connection) > WORN_BYTES or value(connection, _PREPARED):
+            return False
+        if self._has_large_objects or large_objects.exist(connection):
             return False
         if not all(each.writable or each.materialized for each in view.catalog.relations.values()):
             return False

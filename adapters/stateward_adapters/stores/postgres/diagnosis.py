@@ -25,7 +25,7 @@ _UNSEEN = f"""
     SELECT 'foreign tables', 'a write through one reaches the remote server, unseen and never put back'
     WHERE EXISTS (SELECT FROM pg_class WHERE relkind = 'f' AND relnamespace IN {USER_SCHEMAS})
     UNION ALL
-    SELECT 'large objects', 'changes to them are neither seen nor put back'
+    SELECT 'large objects', 'each trial reads them all twice, and changes to them are never put back'
     WHERE EXISTS (SELECT FROM pg_largeobject_metadata)
 """
 

@@ -8,6 +8,7 @@ import psycopg
 
 from stateward_adapters.stores.declared import with_declarations
 from stateward_adapters.stores.definitions import schema_changes
+from stateward_adapters.stores.postgres import large_objects
 from stateward_adapters.stores.postgres.catalog import Catalog
 from stateward_adapters.stores.postgres.definitions import definitions_of
 from stateward_adapters.stores.postgres.queries import run_query
@@ -51,6 +52,7 @@ class DatabaseSession(ServerSession):
         super().__init__(spec, server.address(database))
         self._server, self._database = server, database
         self._watcher: Watcher | None = None
+        self._large_objects: large_objects.Digests = {}
 
     @property
     def pace(self) -> Pace:
@@ -59,6 +61,7 @@ class DatabaseSession(ServerSession):
     def begin(self) -> None:
         with self._server.explained("read the starting state"), self._connected() as connection:
             self._watcher = self._start_watching(connection)
+            self._large_objects = large_objects.read_digests(self._server, connection, self._spec)
         self.schema = with_declarations(self._watcher.view.catalog.tables, self._spec)
 
     def capture(self, *, final: bool = False) -> Iterator[Change]:
@@ -81,6 +84,8 @@ class DatabaseSession(ServerSession):
                 self.schema = with_declarations(after.tables, self._spec, check=False)
             with delta:
                 yield from changes_between(before, after, delta, self._spec)
+            if final:
+                yield from self._large_object_changes()
         if watcher.tampered:
             raise self._server.error(
                 "something wrote to, altered or dropped Stateward's change log or its triggers during the trial, so it "
@@ -94,6 +99,12 @@ class DatabaseSession(ServerSession):
     def query(self, sql: str, *, timeout: float, max_rows: int) -> Sequence[Row]:
         with self._server.explained("run a query"), self._connected() as connection:
             return run_query(self._server, connection, sql, timeout=timeout, max_rows=max_rows)
+
+    def _large_object_changes(self) -> Iterator[Change]:
+        with self._connected() as connection:
+            now = large_objects.read_digests(self._server, connection, self._spec)
+        yield from large_objects.changes(self._large_objects, now)
+        self._large_objects = now
 
     def _method(self) -> str:
         return self._watcher.method if self._watcher else "not begun"

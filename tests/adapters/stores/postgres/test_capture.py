@@ -298,3 +298,25 @@ def test_a_query_can_only_read(shop):
     with pytest.raises(StoreError, match=r"more than 0\.1 seconds"):
         shop.query("SELECT pg_sleep(60)", timeout=0.1, max_rows=1)
     assert list(shop.capture(final=True)) == []
+
+
+@pytest.mark.parametrize("isolation", ["clone", "restore", "observe"])
+def test_the_last_look_reports_the_large_objects_that_changed(postgres, bench, isolation):
+    postgres.execute("SELECT lo_from_bytea(number, 'old') FROM generate_series(70001, 70003) AS number")
+    session = bench.begin(bench.store(isolation=isolation))
+    execute(session.address["url"], "SELECT lo_put(70001, 0, 'new'), lo_unlink(70002), lo_create(70004)")
+    assert summary(session.capture(final=True)) == [
+        ("pg_largeobject", "delete", 70002),
+        ("pg_largeobject", "insert", 70004),
+        ("pg_largeobject", "update", 70001),
+    ]
+    assert list(session.capture(final=True)) == []
+
+
+def test_a_large_object_that_cannot_be_read_is_an_error_unless_it_is_ignored(postgres, bench):
+    postgres.execute("SELECT lo_create(70001)")
+    _, url = postgres.role()
+    with pytest.raises(StoreError, match=r"large object 70001.*add `pg_largeobject` to `ignore`"):
+        bench.begin(bench.store(isolation="observe", url=url), graded=False)
+    session = bench.begin(bench.store(isolation="observe", url=url, ignore=("pg_largeobject",)), graded=False)
+    assert list(session.capture(final=True)) == []

@@ -142,6 +142,15 @@ def test_reuse_ends_leftover_connections_and_gives_up_a_copy_after_ddl_or_many_c
     assert postgres.execute(f"SELECT datname FROM pg_database WHERE datname ^@ '{names[0][:19]}'") == []
 
 
+def test_reuse_gives_up_a_copy_whose_last_large_object_was_deleted(postgres, bench):
+    postgres.execute("SELECT lo_from_bytea(70001, 'kept')")
+    store = bench.store(reuse=True)
+    for _ in range(2):
+        session = bench.begin(store)
+        assert execute(session.address["url"], "SELECT lo_unlink(70001)") == [(1,)]
+        session.close()
+
+
 def test_many_sessions_share_few_connections(postgres, bench):
     postgres.execute("CREATE TABLE hits (id int PRIMARY KEY)")
     role, url = postgres.role("CREATEDB CONNECTION LIMIT 3")
