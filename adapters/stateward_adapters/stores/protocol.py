@@ -95,6 +95,8 @@ class Workspace:
     """For what must outlive a crash, such as undo data. It is the same for every process that shares a home."""
     environment: Mapping[str, str] = field(default_factory=dict, repr=False)
     """For the commands that a store runs."""
+    sources: dict[str, str] = field(default_factory=dict, repr=False, compare=False)
+    """The name of the store that each source belongs to, by the source's identity. Stores add theirs in `prepare`."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from stateward_adapters.stores.declared import with_declarations
 from stateward_adapters.stores.definitions import schema_changes
+from stateward_adapters.stores.distinct import claim_source
 from stateward_adapters.stores.failures import as_problem, busy, explained
 from stateward_adapters.stores.generic.database import Database
 from stateward_adapters.stores.generic.tables import Shape, read_shape, rows_of
@@ -26,6 +27,7 @@ class GenericStore:
 
     def prepare(self) -> str | None:
         self._checked_shape()
+        claim_source(self._spec, self._workspace, self._database.identity)
         return None
 
     def open(self, call_tool: CallTool) -> Session:

@@ -10,6 +10,12 @@ from stateward_adapters.stores.mysql.connection import Connection
 _SEATS = 64
 _PATIENCE = 0.2
 """For the connection of a process that has only just died."""
+_SERVER_NAMES = "('hostname', 'port', 'datadir', 'server_id', 'server_uid', 'server_uuid')"
+
+
+def lock_scope(connection: Connection, database: str) -> str:
+    """Equal for connections that compete for one lock, whatever their URLs."""
+    return ascii((connection.texts(f"SHOW GLOBAL VARIABLES WHERE Variable_name IN {_SERVER_NAMES}"), database.lower()))
 
 
 class DatabaseLock:

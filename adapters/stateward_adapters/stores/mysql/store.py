@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator
 import pymysql
 
 from stateward_adapters.stores.declared import with_declarations
+from stateward_adapters.stores.distinct import claim_source
 from stateward_adapters.stores.mysql import diagnosis
 from stateward_adapters.stores.mysql.catalog import read_catalog
 from stateward_adapters.stores.mysql.clone import Copies, digest_of
@@ -13,7 +14,7 @@ from stateward_adapters.stores.mysql.connection import LOCK_ERRORS, Connection, 
 from stateward_adapters.stores.mysql.databases import Databases
 from stateward_adapters.stores.mysql.debt import Debt
 from stateward_adapters.stores.mysql.image import Image
-from stateward_adapters.stores.mysql.lock import DatabaseLock
+from stateward_adapters.stores.mysql.lock import DatabaseLock, lock_scope
 from stateward_adapters.stores.mysql.look import look
 from stateward_adapters.stores.mysql.server import Server
 from stateward_adapters.stores.mysql.source import SourceSession
@@ -33,6 +34,7 @@ class MysqlStore(ServerStore):
 
     def _prepare_source(self) -> str | None:
         with self._source("reach the database") as connection:
+            claim_source(self._spec, self._workspace, lock_scope(connection, self._server.database))
             # Until a crashed trial is put back, the tables may not be those that the suite speaks of.
             debt, database = Debt(self._server, self._spec, connection, self._workspace), self._server.database
             if debt.is_owed():

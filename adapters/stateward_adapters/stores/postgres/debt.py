@@ -5,6 +5,7 @@ unfinished, so that a process with another home cannot take its writes for the s
 store back from the log, or says where the folder is.
 """
 
+import contextlib
 import hashlib
 import logging
 import os
@@ -21,6 +22,8 @@ import psycopg
 
 from stateward_adapters.disk import sync
 from stateward_adapters.stores.definitions import schema_changes
+from stateward_adapters.stores.failures import busy
+from stateward_adapters.stores.locks import SourceLock
 from stateward_adapters.stores.postgres import own_schema
 from stateward_adapters.stores.postgres.catalog import read_catalog
 from stateward_adapters.stores.postgres.change_log import ChangeLog
@@ -56,12 +59,24 @@ class _Note:
 
 
 class Debt:
-    """Use it only while holding the store alone."""
+    """Change it only while holding the store alone, and within `reserved`."""
 
     def __init__(self, server: Server, connection: Connection, workspace: Workspace) -> None:
         self._server, self._connection, self._scratch = server, connection, workspace.scratch
-        self._folder = workspace.durable / f"postgres-{_identity(connection)}"
+        self.identity = f"postgres-{_identity(connection)}"
+        self._folder = workspace.durable / self.identity
         self._file = self._folder / "origin.json"
+
+    @contextlib.contextmanager
+    def reserved(self) -> Iterator[None]:
+        """Servers made from one backup have one identity, and so one folder, but each has a lock of its own."""
+        lock = SourceLock(str(self._folder.resolve()))
+        if not lock.acquire(exclusive=True):
+            raise busy(self._server.store)
+        try:
+            yield
+        finally:
+            lock.release()
 
     def is_owed(self) -> bool:
         return self._file.exists() or bool(own_schema.read_note(self._connection))

@@ -13,6 +13,11 @@ _STORE = f"{_CLASS}, 1"
 _DOOR = f"{_CLASS}, 2"
 
 
+def scope(connection: Connection) -> str:
+    """Equal for connections that compete for one lock, whatever their URLs. A standby has locks of its own."""
+    return str(value(connection, "SELECT concat(pg_postmaster_start_time(), ' ', current_database())"))
+
+
 def take_alone(connection: Connection, *, patience: str = "200ms") -> bool:
     """The short wait is for the connection of a process that has only just died."""
     try:

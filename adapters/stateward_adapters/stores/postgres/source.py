@@ -50,6 +50,7 @@ class SourceSession(DatabaseSession):
         self._held = self._graded = False
         self._log: ChangeLog | None = None
         self._owed: Origin | None = None
+        self._reservation = contextlib.ExitStack()
         self._leftovers = contextlib.ExitStack()
 
     def hold(self, *, graded: bool) -> None:
@@ -79,7 +80,8 @@ class SourceSession(DatabaseSession):
 
     def close(self) -> None:
         try:
-            self.put_back()
+            with self._reservation:
+                self.put_back()
             if self._held and self._connection and not self._connection.closed:
                 with self._server.explained("remove its triggers, which `stateward clean` can do later"):
                     self._leave(self._connection)
@@ -95,19 +97,22 @@ class SourceSession(DatabaseSession):
         if not lock.take_alone(connection):
             raise busy(self._spec.name)
         self._held = self._graded = True
-        self._recover(connection)
         if self._spec.isolation == "restore":
+            self._reservation.enter_context(self._debt(connection).reserved())
+            self._recover(connection)
             for problem, cure in restore_obstacles(connection):
                 raise self._server.error(f"{problem}, so a trial could not be put back; run: {cure}")
         self._install(connection)
         if self._spec.isolation == "restore":
-            self._owed = Debt(self._server, connection, self._workspace).incur(self._log)
+            self._owed = self._debt(connection).incur(self._log)
 
     def _hold_shared(self, connection: Connection) -> None:
         with lock.door(connection):
             first = lock.try_alone(connection)
             if first:
-                self._recover(connection)
+                if self._spec.isolation == "restore":
+                    with self._debt(connection).reserved():
+                        self._recover(connection)
                 self._install(connection)
             if not lock.share(connection):
                 raise busy(self._spec.name)
@@ -115,10 +120,12 @@ class SourceSession(DatabaseSession):
             if not first and installs_log(self._spec):
                 self._log = change_log.join(connection, OWN_SCHEMA) if own_schema.is_usable(connection) else None
 
+    def _debt(self, connection: Connection) -> Debt:
+        return Debt(self._server, connection, self._workspace)
+
     def _recover(self, connection: Connection) -> None:
-        if self._spec.isolation == "restore":
-            for line in Debt(self._server, connection, self._workspace).recover():
-                logger.warning(line, extra={"store": self._spec.name})
+        for line in self._debt(connection).recover():
+            logger.warning(line, extra={"store": self._spec.name})
 
     def _install(self, connection: Connection) -> None:
         """Without the log every way still works, by comparing."""
@@ -139,7 +146,7 @@ class SourceSession(DatabaseSession):
     def _settle(self, origin: Origin) -> Departure | None:
         if self._connection and not self._connection.closed:
             try:
-                debt = Debt(self._server, self._connection, self._workspace)
+                debt = self._debt(self._connection)
                 debt.keep_owed(origin)
                 return debt.settle(origin)
             except psycopg.OperationalError:

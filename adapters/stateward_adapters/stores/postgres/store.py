@@ -8,6 +8,7 @@ from pathlib import Path
 import psycopg
 
 from stateward_adapters.stores.declared import with_declarations
+from stateward_adapters.stores.distinct import claim_source
 from stateward_adapters.stores.postgres import diagnosis, lock, own_schema
 from stateward_adapters.stores.postgres.catalog import Catalog, default_schema, read_catalog
 from stateward_adapters.stores.postgres.clone import Copies
@@ -16,9 +17,11 @@ from stateward_adapters.stores.postgres.debt import Debt
 from stateward_adapters.stores.postgres.origin import is_worth_reading, readable, take_origin
 from stateward_adapters.stores.postgres.server import Connection, Server
 from stateward_adapters.stores.postgres.source import SourceSession, installs_log, remove_log
-from stateward_adapters.stores.protocol import Diagnosis, Session, StoreSpec, Workspace
+from stateward_adapters.stores.protocol import Diagnosis, Session, StoreBusyError, StoreSpec, Workspace
 from stateward_adapters.stores.server_store import ServerStore, warn_of_leftovers
 from stateward_checks.wording import counted
+
+_TWINS = "are on servers made from one backup, so their undo data cannot be told apart; rename one of the databases"
 
 
 class PostgresStore(ServerStore):
@@ -38,8 +41,11 @@ class PostgresStore(ServerStore):
 
     def _prepare_source(self) -> str | None:
         with self._source("reach the database") as connection:
-            # Until a crashed trial is put back, the tables may not be those that the suite speaks of.
             debt = Debt(self._server, connection, self._workspace)
+            claim_source(self._spec, self._workspace, lock.scope(connection))
+            if self._spec.isolation == "restore":
+                claim_source(self._spec, self._workspace, debt.identity, _TWINS)
+            # Until a crashed trial is put back, the tables may not be those that the suite speaks of.
             if debt.is_owed():
                 return None
             catalog = readable(self._server, self._catalog(connection))
@@ -62,10 +68,15 @@ class PostgresStore(ServerStore):
             return list(self._diagnoses(connection))
 
     def _clean_source(self, connection: Connection, debt: Debt) -> list[str]:
+        held = [f"left `{self._server.database}` alone: a running trial holds it"]
         if not lock.take_alone(connection, patience="2s"):
-            return [f"left `{self._server.database}` alone: a running trial holds it"]
-        # Only a suite that may write to the source puts it back, unless the undo data is in this very home.
-        said = debt.recover() if self._spec.isolation == "restore" or debt.has_traces() else []
+            return held
+        try:
+            with debt.reserved():
+                # Only a suite that may write to the source puts it back, unless the undo data is in this very home.
+                said = debt.recover() if self._spec.isolation == "restore" or debt.has_traces() else []
+        except StoreBusyError:
+            return held
         if remove_log(connection):
             said.append(f"removed the change log and its triggers from `{self._server.database}`")
         elif own_schema.exists(connection):

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator
 
 from stateward_adapters.stores.custody import Custody
 from stateward_adapters.stores.declared import with_declarations
+from stateward_adapters.stores.distinct import claim_source
 from stateward_adapters.stores.failures import as_problem, warn_of_keyless
 from stateward_adapters.stores.protocol import (
     CallTool,
@@ -37,6 +38,8 @@ class SnapshotStore:
 
     def prepare(self) -> str | None:
         """The starting state is whatever `reset` or a new server makes it, and is not known before a trial."""
+        if self._is_shared:
+            claim_source(self._spec, self._workspace, self._source(self._no_server).identity)
         return None
 
     def open(self, call_tool: CallTool) -> Session:

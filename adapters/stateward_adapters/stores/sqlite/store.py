@@ -13,6 +13,7 @@ from pathlib import Path
 from stateward_adapters.stores.custody import Custody
 from stateward_adapters.stores.declared import with_declarations
 from stateward_adapters.stores.digest import recipe_digest
+from stateward_adapters.stores.distinct import claim_source
 from stateward_adapters.stores.failures import as_problem, explained, warn_of_keyless
 from stateward_adapters.stores.protocol import (
     CallTool,
@@ -61,6 +62,8 @@ class SqliteStore:
         self._idle: list[Copy] = []
 
     def prepare(self) -> str | None:
+        if self._spec.isolation != "clone" and self._location.path is not None:
+            claim_source(self._spec, self._workspace, str(self._location.path))
         busy = False
         try:
             if self._location.path is not None:

@@ -3,13 +3,16 @@ import os
 import signal
 import subprocess
 import sys
+from dataclasses import replace
 
 import psycopg
 import pytest
 
-from stateward_adapters.stores.postgres import undo
-from stateward_adapters.stores.protocol import StoreError
+from stateward_adapters.stores.postgres import PostgresStore, debt, undo
+from stateward_adapters.stores.protocol import StoreBusyError, StoreError
+from stateward_checks.errors import SuiteError
 from stateward_checks.task import Sql
+from tests.support.postgres import fresh_database
 from tests.support.postgres_shop import SHOP, shop_of_a_plain_role, summary
 
 pytestmark = pytest.mark.usefixtures("as_if_large")
@@ -271,3 +274,25 @@ def test_a_reader_that_was_there_before_the_trial_keeps_no_trigger_of_ours_in_pl
         assert summary(session.capture()) == [("audit", "insert", 5), ("orders", "update", 1)]
         session.close()
         assert postgres.dump() == before
+
+
+def test_servers_made_from_one_backup_never_share_undo_data(postgres, bench, monkeypatch):
+    monkeypatch.setattr(debt, "_identity", lambda _: "the-same-on-both")
+    postgres.execute("CREATE TABLE t (server text); INSERT INTO t VALUES ('eu')")
+    with fresh_database(f"TEMPLATE {postgres.name}") as twin:
+        twin.execute("UPDATE t SET server = 'us'")
+        store, other = bench.store(isolation="restore"), bench.store(isolation="restore", url=twin.url)
+        session = bench.begin(store)
+        for graded in (True, False):
+            with pytest.raises(StoreBusyError):
+                bench.begin(other, graded=graded)
+        assert "a running trial" in "".join(other.clean())
+        postgres.execute("DELETE FROM t")
+        session.close()
+        bench.begin(other).close()
+        assert (postgres.execute("TABLE t"), twin.execute("TABLE t")) == ([("eu",)], [("us",)])
+
+        workspace = bench.workspace()
+        PostgresStore(replace(bench.spec, isolation="restore"), workspace).prepare()
+        with pytest.raises(SuiteError, match="`shop` and `twin` are on servers made from one backup"):
+            PostgresStore(replace(bench.spec, name="twin", url=twin.url, isolation="restore"), workspace).prepare()

@@ -1,0 +1,51 @@
+"""Two stores of one suite that reach one source in ways which the suite's text does not show to be the same."""
+
+import contextlib
+
+import pytest
+
+from stateward_adapters.stores.protocol import Command, Snapshot, StoreSpec, Workspace
+from stateward_adapters.stores.registry import create_store
+from stateward_checks.errors import Place, SuiteError
+from tests.support import mysql, postgres
+from tests.support.file_stores import execute
+
+
+@pytest.fixture
+def prepare(tmp_path):
+    workspace = Workspace(tmp_path, tmp_path)
+
+    def prepare(name, isolation="observe", **source):
+        spec = StoreSpec(name, tmp_path, isolation=isolation, place=Place("stateward.yaml", 7), **source)
+        with contextlib.closing(create_store(spec, workspace)) as store:
+            store.prepare()
+
+    return prepare
+
+
+def refused():
+    return pytest.raises(SuiteError, match=r"stateward\.yaml:7: the stores `a` and `b` are the same source; keep one")
+
+
+@pytest.mark.parametrize("engine", [postgres, mysql], ids=["postgres", "mysql"])
+def test_one_database_by_two_urls(prepare, engine):
+    with engine.fresh_database() as database, engine.fresh_database() as another:
+        prepare("a", "restore", url=database.url)
+        prepare("a", "restore", url=database.url)
+        prepare("another", url=another.url)
+        with refused():
+            prepare("b", url=database.url_with(query={"spelt": "differently"}))
+
+
+def test_one_sqlite_file_by_two_urls(prepare, tmp_path):
+    execute(tmp_path / "shop.db", "CREATE TABLE t (n)")
+    prepare("a", url="sqlite:///shop.db")
+    prepare("copy", "clone", url="sqlite:///shop.db")
+    with refused():
+        prepare("b", url="sqlite:///file:shop.db?uri=true")
+
+
+def test_two_parts_of_one_snapshot(prepare):
+    prepare("a", snapshot=Snapshot(Command(("./dump.sh",)), "crm"))
+    with refused():
+        prepare("b", snapshot=Snapshot(Command(("./dump.sh",)), "billing"))
