@@ -21,7 +21,7 @@ from stateward.suite.servers import enabled_servers, read_server
 from stateward.suite.stores import address_placeholders, read_store
 from stateward.suite.task_file import read_task
 from stateward.suite.variables import Scope
-from stateward.suite.wiring import check_wiring
+from stateward.suite.wiring import check_wiring, kept_from_sources
 from stateward_checks.errors import SuiteError
 from stateward_checks.task import Task
 
@@ -77,7 +77,7 @@ def _without_tasks(written: Fields, ours: Scope, files: NamedFiles) -> SuiteConf
     suite = SuiteConfig(
         ours.folder,
         stores=stores,
-        servers=servers,
+        servers={name: kept_from_sources(server, stores.values(), environ) for name, server in servers.items()},
         agents={name: read_agent(node, in_agents, models, files) for name, node in written.mapping("agents").items()},
         repeats=settings.whole("repeats", 1),
         limits=_limits(settings.get("limits")),

@@ -2,13 +2,14 @@
 
 import os
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import replace
 from pathlib import Path
 
 from stateward.suite.config import ServerSpec
 from stateward.suite.stores import engine_of
 from stateward_adapters.stores.protocol import StoreSpec
-from stateward_adapters.template import Template
+from stateward_adapters.template import Placeholder, Template
 from stateward_checks.errors import SuiteError
 from stateward_checks.task import ToolCall
 
@@ -50,6 +51,19 @@ def check_wiring(stores: Mapping[str, StoreSpec], servers: Mapping[str, ServerSp
                 "reach; list what it writes to under `stores`, or write `stores: []`",
                 server.place,
             )
+
+
+def kept_from_sources(server: ServerSpec, stores: Iterable[StoreSpec], environ: Mapping[str, str]) -> ServerSpec:
+    """A started server inherits our variables. One that holds a clone's source gets the copy's URL, or is emptied."""
+    masks = {
+        name: Template((Placeholder(f"stores.{store.name}.url") if store.name in server.stores else "",), server.place)
+        # Where two stores share a source, the one that the server uses comes last, and wins.
+        for store in sorted(stores, key=lambda store: store.name in server.stores)
+        if store.isolation == "clone"
+        for name, value in environ.items()
+        if value == store.url
+    }
+    return replace(server, env={**masks, **server.env}) if server.command else server
 
 
 def source_path(url: str | None, path: Path | None, folder: Path) -> Path | None:

@@ -97,6 +97,19 @@ def test_a_mistake_is_given_with_its_line(folder, text, line, message):
     assert message in error
 
 
+def test_a_started_server_does_not_inherit_the_url_of_a_clones_source(folder):
+    text = """
+    stores: {db: {url: "${env.DATABASE_URL}"}}
+    servers:
+      writer: {command: [x, "${stores.db.url}"]}
+      stranger: {command: x}
+      decided: {command: x, env: {DATABASE_URL: own}}
+    """
+    servers = folder.suite(text, {"DATABASE_URL": "postgresql://app@h/shop", "OTHER": "x"}).servers.values()
+    given = [{name: value.render({"stores.db.url": "copy"}) for name, value in each.env.items()} for each in servers]
+    assert given == [{"DATABASE_URL": "copy"}, {"DATABASE_URL": ""}, {"DATABASE_URL": "own"}]
+
+
 @pytest.mark.parametrize("text", ["stores: {a: {url: '${env.U}'}}", "servers: {a: {url: '${U}'}}", "repeats: ${env.U}"])
 def test_a_wrong_value_is_never_quoted(folder, text):
     assert "hunter22" not in folder.suite_error(text, {"U": "app:hunter22@db/shop"})
