@@ -107,6 +107,16 @@ def test_accept_keeps_the_starting_state_of_a_graded_trial(tmp_path):
     suite.run("again", expect=0)
 
 
+def test_accept_keeps_a_setup_that_is_merged_in_and_lies_beside_a_task_in_another_folder(tmp_path):
+    suite = Notes(tmp_path)
+    (tmp_path / "tasks/retail").mkdir()
+    (tmp_path / "tasks/retail/start.sql").write_text("UPDATE notes SET stars = 4")
+    (tmp_path / "tasks/retail/idle.yaml").write_text("prompt: '[]'\nexpect: []\n<<: {setup: {db: [start.sql]}}")
+    suite.run(expect=0)
+    suite.command("accept", "last", "--as", "again")
+    assert yaml.safe_load((tmp_path / "tasks/again.yaml").read_text())["setup"] == {"db": ["retail/start.sql"]}
+
+
 def test_replay_shows_where_the_ways_part(tmp_path):
     suite = Notes(tmp_path).task(plan=[["echo", {}], sql("SELECT body FROM notes"), sql(STAR)])
     suite.run(expect=0)

@@ -53,6 +53,7 @@ async def accept(gateway: Gateway, recorded: Recorded, name: str, prompt: str | 
         warnings.append("the trial has no prompt on record: write one into the file, or give --prompt")
     too_many = len(net_effects(evidence.steps, evidence.stores).effects) > _MOST_ENTRIES
     text = task_text(
+        folder=file.parent,
         comments=[f"Accepted from trial {result.id}. Read it, then test it with `stateward prove {name}`."],
         prompt=prompt or _NO_PROMPT,
         starts_like=Path(start.place.file) if start.place.file else None,

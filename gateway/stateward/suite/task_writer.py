@@ -1,6 +1,7 @@
 """Writing a task file as a person would: short, in flow style where that fits, with a comment on what is left open."""
 
 import json
+import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from decimal import Decimal
@@ -24,16 +25,20 @@ _OTHER_YAML_WORDS = frozenset({"y", "n", "yes", "no", "on", "off", "null", "true
 
 def task_text(
     *,
+    folder: Path,
     comments: Sequence[str],
     prompt: str,
     starts_like: Path | None,
     expect: Sequence[DraftEntry] | None,
     reference: Sequence[ToolCall],
 ) -> str:
-    """`starts_like` is a task file whose starting state and cast are kept. With no `expect`, it is `reference`."""
+    """The text for a file in `folder`. With no `expect`, it says `expect: reference`.
+
+    `starts_like` is a task file whose starting state, servers, tools and user are kept.
+    """
     lines = [f"# {' '.join(comment.split())}" for comment in comments]
     lines.append(f"prompt: {_string(prompt)}")
-    lines += _kept_keys(starts_like) if starts_like else ()
+    lines += _kept_keys(starts_like, folder) if starts_like else ()
     if expect:
         lines += ["expect:", *(line for entry in expect for line in _entry(entry))]
     else:
@@ -42,13 +47,33 @@ def task_text(
     return "\n".join(lines) + "\n"
 
 
-def _kept_keys(file: Path) -> list[str]:
+def _kept_keys(file: Path, folder: Path) -> list[str]:
     """Through nodes rather than values, so that every literal keeps the characters that it was typed with."""
     root = yaml.compose(read_text(file), yaml.SafeLoader)
     assert isinstance(root, yaml.MappingNode)
-    root.value = [(key, value) for key, value in root.value if key.value in _KEPT_KEYS]
+    kept = {name: pair for name, pair in _members(root).items() if name in _KEPT_KEYS}
+    naming_files = (node for name in ("instructions", "setup") if name in kept for node in _file_names(kept[name][1]))
+    for node in set(naming_files):
+        if not Path(node.value).is_absolute() and os.path.isfile(beside := file.parent / node.value):  # noqa: PTH113
+            node.value = os.path.relpath(beside, folder)
+    root.value = list(kept.values())
     root.flow_style = False
     return str(yaml.serialize(root, allow_unicode=True, width=_WIDTH)).rstrip("\n").split("\n") if root.value else []
+
+
+def _members(mapping: yaml.MappingNode) -> dict[str, tuple[yaml.Node, yaml.Node]]:
+    """Each key with its value, those of a merge key included."""
+    yaml.constructor.SafeConstructor().flatten_mapping(mapping)
+    return {key.value: (key, value) for key, value in mapping.value}
+
+
+def _file_names(node: yaml.Node) -> list[yaml.ScalarNode]:
+    """The texts of `instructions`, or the steps of `setup`, that may name a file."""
+    if isinstance(node, yaml.MappingNode):
+        by_store = (steps for _, steps in _members(node).values() if not isinstance(steps, yaml.MappingNode))
+        return [each for steps in by_store for each in _file_names(steps)]
+    items = node.value if isinstance(node, yaml.SequenceNode) else [node]
+    return [each for each in items if isinstance(each, yaml.ScalarNode)]
 
 
 def _entry(entry: DraftEntry) -> Iterator[str]:

@@ -1,5 +1,7 @@
 """A drafted task is written, read back and put to the effects that it was drafted from."""
 
+from pathlib import Path
+
 import pytest
 import yaml
 from hypothesis import example, given
@@ -36,7 +38,7 @@ NUMBER = st.integers() | st.floats(allow_nan=False)
 def written(rows, arguments=None, replayed=None, said="", reference=()):
     evidence = Evidence(STORES, steps(rows), [call(1, "tool", arguments)])
     entries = draft_expectations(evidence, [Evidence(STORES, steps(replayed))] if replayed else [], said)
-    return task_text(comments=[], prompt="Go", starts_like=None, expect=entries, reference=reference)
+    return task_text(folder=Path(), comments=[], prompt="Go", starts_like=None, expect=entries, reference=reference)
 
 
 def expect_of(text):
