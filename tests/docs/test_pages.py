@@ -13,6 +13,7 @@ import yaml
 from stateward.cli.main import MODULES
 from tests.docs.pages import PAGES, ROOT, blocks
 
+SCHEMAS = ROOT / "gateway/stateward/schemas"
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 
 
@@ -47,7 +48,7 @@ def test_commands_parse(page):
 
 @each_page
 def test_suites_and_tasks_fit_their_schemas(page):
-    suite, task = (json.loads((ROOT / f"schemas/{kind}.schema.json").read_text()) for kind in ("suite", "task"))
+    suite, task = (json.loads((SCHEMAS / f"{kind}.schema.json").read_text()) for kind in ("suite", "task"))
     for block in blocks(page, "yaml"):
         document = yaml.safe_load(block)
         if document.keys() & task["properties"].keys() - suite["properties"].keys():

@@ -20,7 +20,9 @@ MANUAL = (ROOT / "docs/suite.md").read_text(encoding="utf-8")
 SUITE = re.search(r"```yaml\n(.*?)```", MANUAL, re.DOTALL)[1]
 TASK = (Path(__file__).parent / "samples/refund-damaged.yaml").read_text(encoding="utf-8")
 ENV = {"BILLING_TOKEN": "tok-5f1c9a", "KEY": "key-77aa01", "GIT_SHA": "abc"}
-SCHEMAS = {name: json.loads((ROOT / f"schemas/{name}.schema.json").read_text()) for name in ("suite", "task")}
+SCHEMAS = {
+    name: json.loads((ROOT / f"gateway/stateward/schemas/{name}.schema.json").read_text()) for name in ("suite", "task")
+}
 
 
 def load(folder, save=str.encode):
