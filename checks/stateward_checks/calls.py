@@ -1,4 +1,4 @@
-"""Entries about tool calls, put to a call."""
+"""Whether a tool call matches a `call` entry of a task."""
 
 from collections.abc import Iterator
 

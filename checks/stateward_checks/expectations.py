@@ -28,6 +28,7 @@ def check_expectations(
     entries = merged(expect, [*task.allow, *task.forbid])
     result = match(pool, entries, task.allow, {})
     first = explainer = _Explainer(pool, reasons, result)
+    # A labelled row with a wrong value stands in for the right one, or every row that refers to it would be wrong too.
     stand_ins: dict[str, list[int]] = {}
     for _ in range(_DEEPEST_STAND_IN):
         near = {rule.label: [item] for rule, item in explainer.near if rule.label and rule.count.most == 1}

@@ -102,11 +102,10 @@ def _is_same_write(extra: Finding, forbidden: Finding) -> bool:
 
 
 def _not_allowed(task: Task, undone: Sequence[Effect], pool: Pool, labels: Labels) -> list[Effect]:
-    """An undone write is no extra effect when `allow` permits both it and its reversal."""
+    """An undone write to a row is no extra effect when `allow` permits both it and its reversal."""
     backwards = [
-        each if each.op in SCHEMA_OPS else replace(each, op=op_between(each.after, each.before)) for each in undone
+        replace(each, op=op_between(each.after, each.before), before=each.after, after=each.before) for each in undone
     ]
-    backwards = [replace(each, before=each.after, after=each.before) for each in backwards]
     both = Pool([*undone, *backwards], pool.views, pool.tester)
     allowed = {at for rule in task.allow for at in both.fitting(rule, labels)}
     return [each for at, each in enumerate(undone) if each.op in SCHEMA_OPS or not {at, at + len(undone)} <= allowed]

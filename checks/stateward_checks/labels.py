@@ -58,9 +58,12 @@ class Binder:
         self.owners = {
             rule.label: at for at, rule in enumerate(rules[:expected]) if isinstance(rule, RowRule) and rule.label
         }
+        """The position of the entry that gives each label."""
         self.domains: dict[str, Sequence[int]] = {}
+        """The items that each label could stand for."""
         self.rows: dict[str, Labelled] = {}
         self.open = set(self.owners)
+        """The labels that fit more items than their entry needs, so that there is still a choice to make."""
 
     def bind(self) -> Binding:
         for label in self._parents_first():

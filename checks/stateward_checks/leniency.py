@@ -34,7 +34,7 @@ def explain(task: Task, stores: Mapping[str, StoreShape], mutant: Mutant, differ
     if view.ignored or (view.hides(column) if column else _changes_nothing_visible(effect, views)):
         rule, why = "ignore", f"the `ignore` of store `{effect.store}` hides it"
     else:
-        rule, why = _visible(task, views, difference)
+        rule, why = _why_it_passed(task, views, difference)
         if mutant.kind == "repeat":
             rule, why = "repeat", f"a repeated write passes, since {why}"
     return Loophole(effect.store, effect.table, column, rule, f"{difference.describe()}; {why}")
@@ -46,7 +46,7 @@ def _changes_nothing_visible(effect: Effect, views: Views) -> bool:
     )
 
 
-def _visible(task: Task, views: Views, difference: Difference) -> tuple[str, str]:
+def _why_it_passed(task: Task, views: Views, difference: Difference) -> tuple[str, str]:
     effect, column = difference.effect, difference.column
     expected = [] if isinstance(task.expect, str) else _fitting(task.expect, effect, views)
     allowed = _fitting(task.allow, effect, views)

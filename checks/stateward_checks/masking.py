@@ -28,6 +28,8 @@ _EXACT = Context(prec=MAX_PREC, Emin=MIN_EMIN, Emax=MAX_EMAX)
 
 @dataclass(frozen=True, slots=True)
 class Masked:
+    """An effect in which each id that may be renamed is replaced by a hole."""
+
     effect: Effect
     subject: Hashable
     """The store, table and op, and for a row that existed before, which one."""
@@ -129,6 +131,8 @@ class Masker:
 
 @dataclass(slots=True)
 class _Walk:
+    """Goes through one cell, to any depth, and adds each id that it masks to `holes`."""
+
     masker: Masker
     effect: Effect
     any_order: bool

@@ -23,7 +23,7 @@ class RedactedError(EvaluationError):
 
 @dataclass(frozen=True, slots=True)
 class Subject:
-    """What a matcher is put to."""
+    """The value that a matcher is tested on: a cell, an argument, a result or the response."""
 
     name: str
     forms: tuple[Value, ...]

@@ -15,6 +15,8 @@ from stateward_checks.wording import counted, describe_calls
 
 @dataclass(slots=True)
 class _Table:
+    """A table with changes that were only counted."""
+
     store: str
     name: str
     unlisted: Counter[Op] = field(default_factory=Counter)
@@ -87,6 +89,7 @@ def _overflowing(steps: Sequence[Step], reasons: Reasons) -> list[_Table]:
 
 
 def _outcomes(task: Task, table: _Table, hidden_failure: bool) -> Iterator[tuple[FindingKind, Op]]:
+    """The finding for each kind of change that was only counted, unless no such change could matter."""
     by_reference = task.expect == "reference"
     expected = [] if isinstance(task.expect, str) else table.rules(task.expect)
     allowed, banned = table.rules(task.allow), table.rules(task.forbid)

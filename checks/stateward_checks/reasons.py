@@ -44,6 +44,8 @@ def condense_findings(findings: Iterable[Finding]) -> list[Finding]:
 
 @dataclass(frozen=True, slots=True)
 class Reasons:
+    """Writes the findings of one trial, given its tables and its calls by `seq`."""
+
     views: Views
     calls: Mapping[int, Call]
 

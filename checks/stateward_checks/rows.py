@@ -1,4 +1,4 @@
-"""Entries about rows, put to an effect."""
+"""What an entry about rows asks of an effect: its table, and a test for each column that it names."""
 
 from collections.abc import Iterator
 

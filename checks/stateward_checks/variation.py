@@ -1,4 +1,4 @@
-"""Where two performances of the same calls part ways: for `replay`, `accept` and `prove`."""
+"""How the effects of two attempts at the same calls differ: for `replay`, `accept` and `prove`."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -36,7 +36,7 @@ class Difference:
         return outcome(self.first).get(self.column or ""), outcome(self.second).get(self.column or "")
 
     def is_clock(self, apart: timedelta) -> bool:
-        """Whether both cells are times, no further apart than the two performances were."""
+        """Whether both cells are times, no further apart than the two attempts were."""
         first, second = map(_seconds, self.cells)
         return first is not None and second is not None and abs(first - second) <= apart.total_seconds()
 

@@ -113,7 +113,7 @@ class _Prover:
             if self._is_judged(second) and not second.result.passed:
                 proof.problems.append(f"the reference passed once and then failed: {second.reason}")
             elif second.result.passed:
-                varying = {_place(each) for each in differences(first.effects, second.effects) if each.column}
+                varying = {_reference_cell(each) for each in differences(first.effects, second.effects) if each.column}
                 proof.survivors = [each for pair in passing if (each := self._survivor(*pair, first, varying))]
         if proof.status != "error" and (proof.problems or any(each.weak for each in proof.survivors)):
             proof.status = "weak"
@@ -187,7 +187,7 @@ class _Prover:
         real = [
             each
             for each in differences(reference.effects, tried.effects)
-            if not each.column or _place(each) not in varying
+            if not each.column or _reference_cell(each) not in varying
             if mutant.kind == "change" or not _is_shifted_id(each, views)
         ]
         loopholes = [explain(self._task, tried.evidence.stores, mutant, each) for each in real]
@@ -209,7 +209,8 @@ def _writes(evidence: Evidence) -> set[int]:
     }
 
 
-def _place(difference: Difference) -> object:
+def _reference_cell(difference: Difference) -> object:
+    """Which cell of the reference's first attempt differs. Every comparison has that attempt as its first side."""
     return id(difference.first and difference.first.after), difference.column
 
 
