@@ -86,7 +86,7 @@ class Control:
             try:
                 return await handler(request)
             except StatewardError as error:
-                if (status := _status_of(error)) in (429, 503):
+                if (status := _status_of(error)) == 503:
                     _log.warning("refused: %s", error, extra={"path": request.url.path})
                 return _json({"error": str(error)}, status)
 

@@ -15,6 +15,7 @@ from stateward.suite.config import SuiteConfig
 from stateward.trial.launching import Ports
 from stateward.trial.play import play
 from stateward.trial.reference import References
+from stateward.trial.refusals import Refusals
 from stateward.trial.request import TrialRequest, as_set_for, on_state_alone
 from stateward.trial.routes import listen_for_agents
 from stateward.trial.scratch import Scratch, sweep
@@ -53,6 +54,7 @@ class Gateway:
         self.stores = Stores(config.stores, self.scratch.workspace, config.limits)
         self._resources = Resources(config, self.scratch, self.stores, Ports(), self._make_way)
         self.references = References(self._evidence_of)
+        self._refusals = Refusals(config, home)
         self._opening = 0
 
     async def __aenter__(self) -> "Gateway":
@@ -96,10 +98,12 @@ class Gateway:
 
     async def open(self, request: TrialRequest, stage: Stage | None = None, *, wait: bool = False) -> Trial:
         """A trial whose stage could not be set is opened all the same, `broken`, so that the failure is recorded."""
-        self._opening += 1
+        # Our own experiments do not count: a trial that is being opened may be waiting for its reference's.
+        counts = not request.experiment
+        self._opening += counts
         try:
-            if len(self.by_token) + self._opening > (limit := self.config.limits.open_trials):
-                raise TooManyTrialsError(f"{limit} trials are open; finish some, or raise `limits.open_trials`")
+            if counts:
+                self._refuse_past_limit(request)
             stage = stage or await self.stage(request.task, wait=wait)
             return await self._begin(request, stage)
         except BaseException:
@@ -107,7 +111,7 @@ class Gateway:
                 await stage.strike()
             raise
         finally:
-            self._opening -= 1
+            self._opening -= counts
 
     async def perform(self, request: TrialRequest, agent: AgentSpec, stage: Stage | None = None) -> TrialResult:
         """One whole trial of the request's task by an agent that Stateward runs."""
@@ -118,7 +122,7 @@ class Gateway:
     ) -> tuple[TrialResult, Evidence]:
         """Make these calls on the task's fresh state, and grade the state. The evidence is not redacted."""
         refuse_on_observed(self.config, task, "Stateward's own calls (reference, `prove`, `replay`)")
-        request = TrialRequest(on_state_alone(task), judged=judged, keep=False)
+        request = TrialRequest(on_state_alone(task), judged=judged, experiment=True)
         trial, result = await self._perform(request, AgentSpec(agent, ScriptAgentSpec(tuple(calls))), None)
         entries = await blocking(lambda: list(trial.entries()))
         schemas = {str(tool.get("name")): tool.get("inputSchema") for _, page in tool_lists(entries) for tool in page}
@@ -133,13 +137,20 @@ class Gateway:
     async def _evidence_of(self, task: Task, calls: Sequence[ToolCall]) -> Evidence:
         return (await self.try_calls(task, calls, judged=False))[1]
 
+    def _refuse_past_limit(self, request: TrialRequest) -> None:
+        limit = self.config.limits.open_trials
+        if self._opening + sum(not trial.request.experiment for trial in self.by_token.values()) > limit:
+            reason = f"{limit} trials are open; finish some, or raise `limits.open_trials`"
+            self._refusals.note(request, reason)
+            raise TooManyTrialsError(reason)
+
     async def _begin(self, request: TrialRequest, stage: Stage) -> Trial:
         task, referenced = request.task, None
         if task is not None and stage.failure is None:
             check_task(task, stage.shapes)
             referenced = await self.references.of(task) if task.expect == "reference" else None
         # Whatever touches a source belongs in the audit trail.
-        keep = request.keep or not has_own_copies(self.config, task)
+        keep = not request.experiment or not has_own_copies(self.config, task)
         surroundings = Surroundings(
             self._resources,
             self.home if keep else Home(self.scratch.folder / "records", {}),
@@ -166,6 +177,7 @@ class Gateway:
             for trial in list(self.by_token.values()):
                 self.background.start(trial.abort("Stateward stopped before the trial ended"))
             await self.background.wait()
+            await self._refusals.close()
             await self.stores.close()
             if self.exporter is not None:
                 await blocking(self.exporter.close)

@@ -34,8 +34,7 @@ class LocalVenue:
         config = self.gateway.config
         if not all(has_own_copies(config, task) for task in order.tasks):
             return 1, 0
-        # Half the limit is left for the trials that work out references.
-        jobs = min(order.jobs, max(1, config.limits.open_trials // 2))
+        jobs = min(order.jobs, config.limits.open_trials)
         return jobs, min(jobs, _MOST_AHEAD)
 
     async def attempt(self, request: TrialRequest, agent: AgentSpec, turn: Turn) -> TrialResult:

@@ -66,10 +66,8 @@ class _RayVenue:
         run_id, earlier = await self._local.open_run(order)
         home = self._gateway.home
         jobs = min(order.jobs, len(order.tasks) * order.repeats - len(earlier))
-        # Half the limit is left for the trials that work out references.
-        jobs_a_worker = max(1, self._gateway.config.limits.open_trials // 2)
         assignment = Assignment(home.run_plan(run_id), self._parcel, VERSION, home.redaction_key)
-        self._pool = Pool(assignment, jobs=jobs, jobs_a_worker=jobs_a_worker)
+        self._pool = Pool(assignment, jobs=jobs, jobs_a_worker=self._gateway.config.limits.open_trials)
         return run_id, earlier
 
     def capacity(self, order: RunOrder) -> tuple[int, int]:

@@ -23,8 +23,8 @@ class TrialRequest:
     """It was opened by traffic on a fixed URL, and gives way to a graded trial."""
     judged: bool = True
     """False takes only the task's starting state: the trial is put back like a graded one, and is `recorded`."""
-    keep: bool = True
-    """False for our own experiments on copies, which would only clutter the audit trail."""
+    experiment: bool = False
+    """Stateward's own calls. Made on copies, they would only clutter the audit trail, and are not kept."""
 
     def by(self, agent: AgentSpec) -> "TrialRequest":
         return replace(self, agent=agent.name, agent_version=agent.version, require_connection=agent.require_connection)

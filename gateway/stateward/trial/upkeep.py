@@ -97,7 +97,7 @@ async def _examine_store(gateway: Gateway, spec: StoreSpec) -> list[Diagnosis]:
 
 async def _examine_servers(gateway: Gateway) -> AsyncIterator[tuple[str, Diagnosis]]:
     config = gateway.config
-    trial = await gateway.open(TrialRequest(agent="doctor", keep=False))
+    trial = await gateway.open(TrialRequest(agent="doctor", experiment=True))
     offered: dict[str, list[str]] = {}
     silent: dict[str, str] = {}
     for name, url in {} if trial.broken else trial.urls.items():
