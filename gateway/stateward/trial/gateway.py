@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import logging
 import os
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Callable, Sequence
 from dataclasses import replace
 
 from stateward.record.evidence import evidence_from, tool_lists
@@ -18,6 +18,7 @@ from stateward.trial.reference import References
 from stateward.trial.refusals import Refusals
 from stateward.trial.request import TrialRequest, as_set_for, on_state_alone
 from stateward.trial.routes import listen_for_agents
+from stateward.trial.run import Turn
 from stateward.trial.scratch import Scratch, sweep
 from stateward.trial.stage import Resources, Stage, has_own_copies
 from stateward.trial.stores import Stores
@@ -113,9 +114,24 @@ class Gateway:
         finally:
             self._opening -= counts
 
-    async def perform(self, request: TrialRequest, agent: AgentSpec, stage: Stage | None = None) -> TrialResult:
-        """One whole trial of the request's task by an agent that Stateward runs."""
-        return (await self._perform(request, agent, stage))[1]
+    async def perform(
+        self,
+        request: TrialRequest,
+        agent: AgentSpec,
+        turn: Turn = contextlib.nullcontext,
+        opened: Callable[[Trial], None] = lambda _: None,
+    ) -> TrialResult:
+        """One whole trial by an agent that Stateward runs. The stage is set first, and the rest is done in `turn`."""
+        assert request.task is not None
+        task = as_set_for(request.task, agent)
+        stage = await self.stage(task, wait=True)
+        try:
+            async with turn():
+                trial = await self.open(replace(request, task=task).by(agent), stage)
+                opened(trial)
+                return await play(trial, task, agent, attempt=request.attempt, config=self.config, scratch=self.scratch)
+        finally:
+            await stage.strike()
 
     async def try_calls(
         self, task: Task, calls: Sequence[ToolCall], *, agent: str = "reference", judged: bool = True
@@ -123,16 +139,11 @@ class Gateway:
         """Make these calls on the task's fresh state, and grade the state. The evidence is not redacted."""
         refuse_on_observed(self.config, task, "Stateward's own calls (reference, `prove`, `replay`)")
         request = TrialRequest(on_state_alone(task), judged=judged, experiment=True)
-        trial, result = await self._perform(request, AgentSpec(agent, ScriptAgentSpec(tuple(calls))), None)
-        entries = await blocking(lambda: list(trial.entries()))
+        trials: list[Trial] = []
+        result = await self.perform(request, AgentSpec(agent, ScriptAgentSpec(tuple(calls))), opened=trials.append)
+        entries = await blocking(lambda: list(trials[0].entries()))
         schemas = {str(tool.get("name")): tool.get("inputSchema") for _, page in tool_lists(entries) for tool in page}
         return result, replace(await blocking(lambda: evidence_from(entries, redacted=False)), input_schemas=schemas)
-
-    async def _perform(self, request: TrialRequest, agent: AgentSpec, stage: Stage | None) -> tuple[Trial, TrialResult]:
-        assert request.task is not None
-        task = as_set_for(request.task, agent)
-        trial = await self.open(replace(request, task=task).by(agent), stage, wait=True)
-        return trial, await play(trial, task, agent, attempt=request.attempt, config=self.config, scratch=self.scratch)
 
     async def _evidence_of(self, task: Task, calls: Sequence[ToolCall]) -> Evidence:
         return (await self.try_calls(task, calls, judged=False))[1]

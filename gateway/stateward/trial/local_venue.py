@@ -7,7 +7,7 @@ from stateward.suite.config import SuiteConfig
 from stateward.trial.gateway import Gateway, refuse_on_observed
 from stateward.trial.plans import begin_run, end_run
 from stateward.trial.rehearsal import refuse_missing_sources, rehearse
-from stateward.trial.request import TrialRequest, as_set_for
+from stateward.trial.request import TrialRequest
 from stateward.trial.run import RunOrder, Turn
 from stateward.trial.stage import has_own_copies
 from stateward.trial.waiting import blocking
@@ -38,13 +38,7 @@ class LocalVenue:
         return jobs, min(jobs, _MOST_AHEAD)
 
     async def attempt(self, request: TrialRequest, agent: AgentSpec, turn: Turn) -> TrialResult:
-        assert request.task is not None
-        stage = await self.gateway.stage(as_set_for(request.task, agent), wait=True)
-        try:
-            async with turn():
-                return await self.gateway.perform(request, agent, stage)
-        finally:
-            await stage.strike()
+        return await self.gateway.perform(request, agent, turn)
 
     async def close_run(self, run_id: str, stopped: str | None) -> RunResult:
         home = self.gateway.home

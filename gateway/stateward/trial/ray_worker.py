@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import os
 import signal
-from collections.abc import Awaitable
+from collections.abc import AsyncIterator, Awaitable
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -14,10 +14,9 @@ from stateward.suite.config import SuiteConfig
 from stateward.suite.reader import read_suite
 from stateward.trial.gateway import Gateway, local_gateway
 from stateward.trial.loop import new_executor
-from stateward.trial.play import play
 from stateward.trial.ray_lodging import Lodging
 from stateward.trial.ray_parcel import Parcel
-from stateward.trial.request import TrialRequest, as_set_for
+from stateward.trial.request import TrialRequest
 from stateward.trial.stores import Stores
 from stateward.trial.waiting import blocking
 from stateward.version import VERSION
@@ -97,18 +96,12 @@ class Worker:
         if self._starting is None:
             self._starting = asyncio.create_task(self._start(errand.assignment))
         gateway, plan = await asyncio.shield(self._starting)
-        config = gateway.config
-        agent = config.agent(plan.agent)
-        task = as_set_for(config.tasks[errand.task], agent)
-        stage = await gateway.stage(task, wait=True)
-        try:
-            _check_baselines(gateway.stores, plan)
-            request = TrialRequest(task, run=plan.id, attempt=errand.attempt, seed=plan.seed).by(agent)
-            trial = await gateway.open(request, stage)
-            journals.append(gateway.home.journal_file(trial.id))
-            await play(trial, task, agent, attempt=errand.attempt, config=config, scratch=gateway.scratch)
-        finally:
-            await stage.strike()
+        await gateway.perform(
+            TrialRequest(gateway.config.tasks[errand.task], run=plan.id, attempt=errand.attempt, seed=plan.seed),
+            gateway.config.agent(plan.agent),
+            turn=lambda: _on_the_same_baselines(gateway.stores, plan),
+            opened=lambda trial: journals.append(gateway.home.journal_file(trial.id)),
+        )
 
     async def _start(self, fetching: Awaitable[Assignment]) -> tuple[Gateway, RunPlan]:
         assignment = await fetching
@@ -159,13 +152,16 @@ def _check_tasks(config: SuiteConfig, plan: RunPlan) -> None:
             )
 
 
-def _check_baselines(stores: Stores, plan: RunPlan) -> None:
+@contextlib.asynccontextmanager
+async def _on_the_same_baselines(stores: Stores, plan: RunPlan) -> AsyncIterator[None]:
+    """A worker's turn comes at once, provided that the stage was set from the baselines that the driver has."""
     for name, digest in stores.baselines.items():
         if digest != plan.baseline_hashes.get(name) and not plan.has_recipe(name, stores.recipes.get(name)):
             raise EvaluationError(
                 f"store `{name}` starts from another state on a worker than on the driver: its source changed, "
                 "or is not the same one on every node"
             )
+    yield
 
 
 def _portable(error: Exception) -> StatewardError:
