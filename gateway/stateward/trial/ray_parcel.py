@@ -56,15 +56,17 @@ def pack(config: SuiteConfig, home: Path, environ: Mapping[str, str], *, with_fi
 def _archive(config: SuiteConfig, private: set[str]) -> bytes:
     stores = [spec.path.resolve() for spec in config.stores.values() if spec.path is not None]
 
+    def in_store(folder: Path) -> bool:
+        return any(folder.is_relative_to(store) for store in stores)
+
     def walk(folder: Path, name: Path, within: tuple[Path, ...]) -> Iterator[tuple[Path, Path]]:
         """Each file, folder or link, with its name in the archive."""
-        in_store = any(folder.is_relative_to(store) for store in stores)
         for path in sorted(folder.iterdir()):
             target = Path(os.path.realpath(path))
-            if str(target) in private or (not in_store and target not in stores and _is_left_out(path)):
+            if str(target) in private or (not in_store(folder) and target not in stores and _is_left_out(path)):
                 continue
             # A link that leads out of the suite would lead nowhere on a worker, so what it names goes in its place.
-            leads_out = not in_store and not target.is_relative_to(config.folder) and target.exists()
+            leads_out = not in_store(folder) and not target.is_relative_to(config.folder) and target.exists()
             source = target if leads_out and not any(each.is_relative_to(target) for each in within) else path
             if source.is_symlink() or source.is_file():
                 yield source, name / path.name
@@ -80,7 +82,14 @@ def _archive(config: SuiteConfig, private: set[str]) -> bytes:
                     f"{config.folder} is too large to send to Ray's workers: it passes {MAX_BYTES / 1024**3:g} GiB at "
                     f"{name}; keep large files outside it, at a path that every node has"
                 )
-            archive.add(source, str(name), recursive=False)
+            target = Path(os.path.realpath(source))
+            if source.is_symlink() and target.is_relative_to(config.folder) and not in_store(source.parent):
+                # As it is written, the link may be absolute, or go by way of a folder that the worker lacks.
+                link = archive.gettarinfo(source, str(name))
+                link.linkname = os.path.relpath(target, config.folder / name.parent)
+                archive.addfile(link)
+            else:
+                archive.add(source, str(name), recursive=False)
     return buffer.getvalue()
 
 

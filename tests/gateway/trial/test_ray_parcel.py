@@ -61,6 +61,18 @@ def test_a_folder_store_arrives_whole_and_links_out_of_the_suite_are_followed(tm
     assert (there / "shared/server.py").stat().st_mode & 0o777 == 0o775
 
 
+def test_a_link_into_the_suite_leads_to_the_workers_copy(tmp_path):
+    suite = Notes(tmp_path / "suite")
+    write(tmp_path, "suite/data/seed.sql", "shared/server.py")
+    (suite.folder / "tasks/absolute").symlink_to(suite.folder / "data/seed.sql")
+    (suite.folder / "roundabout").symlink_to("../suite/data/seed.sql")
+    (suite.folder / "shared").symlink_to("../shared")
+    (tmp_path / "shared/back").symlink_to("../suite/data/seed.sql")
+    there = packed(suite).unpack(tmp_path / "there").parent
+    links = ("tasks/absolute", "roundabout", "shared/back")
+    assert {(there / link).resolve() for link in links} == {there / "data/seed.sql"}
+
+
 def test_only_the_suite_s_variables_go_along(tmp_path):
     named = {"A": "${env.USED}", "B": "${env.UNSET:-x}", "C": "${env.PATH}", "D": "${env.STATEWARD_SIGNING_KEY}"}
     suite = Notes(tmp_path / "suite", servers={"notes": {**SERVER, "env": named}})
