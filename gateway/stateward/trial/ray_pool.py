@@ -40,7 +40,7 @@ class _Member:
 
 class Pool:
     def __init__(self, assignment: Assignment, *, jobs: int, jobs_a_worker: int) -> None:
-        self.lost_a_worker = False
+        self._has_warned = False
         cores = [node["Resources"].get("CPU", 0) for node in ray.nodes() if node["Alive"]]  # type: ignore[no-untyped-call]
         if not any(cores):
             _log.warning("waiting: no node of the Ray cluster offers a CPU yet")
@@ -66,25 +66,23 @@ class Pool:
             await uninterrupted(_interrupt(member, reply, take))
             raise
         except RayError as error:
-            self.lost_a_worker = True
             cause = repr(error.cause) if isinstance(error, RayTaskError) else " ".join(str(error).split())
             raise EvaluationError(f"Ray could not make attempt {number} at task `{task_id}`: {cause}") from error
         finally:
             member.load -= 1
         await uninterrupted(take(outcome))
-        if not self.lost_a_worker and member.first_name.done() and outcome.worker != member.first_name.result():
+        if not self._has_warned and member.first_name.done() and outcome.worker != member.first_name.result():
             _log.warning("a worker was lost; Ray started another, and sent it the unfinished attempts")
-            self.lost_a_worker = True
+            self._has_warned = True
 
     async def close(self) -> None:
-        await asyncio.gather(*map(self._dismiss, self._members))
+        await asyncio.gather(*map(_dismiss, self._members))
 
-    async def _dismiss(self, member: _Member) -> None:
-        try:
-            await asyncio.wait_for(member.actor.close.options(max_task_retries=0).remote(), member.seconds_to_stop)
-        except (RayError, TimeoutError):
-            self.lost_a_worker = True
-        ray.kill(member.actor)
+
+async def _dismiss(member: _Member) -> None:
+    with contextlib.suppress(RayError, TimeoutError):
+        await asyncio.wait_for(member.actor.close.options(max_task_retries=0).remote(), member.seconds_to_stop)
+    ray.kill(member.actor)
 
 
 async def _interrupt(member: _Member, reply: Awaitable[Outcome], take: Callable[[Outcome], Awaitable[None]]) -> None:

@@ -96,10 +96,9 @@ class _RayVenue:
         if self._pool is None:
             return
         await self._pool.close()
-        if self._pool.lost_a_worker:
-            # Its machine may be gone, and then nobody else removes its copies from a database server.
-            for step in await blocking(lambda: list(clean_up(self._gateway.config, self._gateway.home))):
-                _log.log(logging.WARNING if isinstance(step, StatewardError) else logging.INFO, "%s", step)
+        # A lost machine leaves its copies on a database server, and the loss of an idle worker goes unnoticed.
+        for step in await blocking(lambda: list(clean_up(self._gateway.config, self._gateway.home))):
+            _log.log(logging.WARNING if isinstance(step, StatewardError) else logging.INFO, "%s", step)
 
     def _adopt(self, journal: bytes | None) -> TrialResult | None:
         if journal is None:
