@@ -33,6 +33,8 @@ class Recording:
         self.broken = False
         self.lost: JournalError | None = None
         """An entry could not be written, so this record can never back a pass."""
+        self.held_until: asyncio.Event | None = None
+        """After a roll-over, tool calls wait for this."""
         self._stage = stage
         self._watches: list[Watch] = []
         self._unread: list[Watch] = []
@@ -76,6 +78,9 @@ class Recording:
         self.note(Troubled(finding=Finding("evaluation_error", str(error))))
 
     async def before_call(self, seq: int) -> None:
+        if self.held_until is not None:
+            await self.held_until.wait()
+            self.held_until = None
         if len(self._watches) < len(self._stage.specs):
             try:
                 await self._stage.take_hold()
@@ -143,7 +148,7 @@ class Recording:
         for watch in self._stage.watches.values():
             if watch not in self._watches:
                 self._watches.append(watch)
-                watch.join(self)
+                watch.join(self, self._stage)
                 if self.journal.hides_columns:
                     self._unread.append(watch)
 

@@ -38,6 +38,7 @@ from stateward_checks.errors import EvaluationError, StatewardError
 from stateward_checks.findings import Finding
 
 ROLL_OVER_SECONDS = 24 * 60 * 60
+_HAND_OVER_SECONDS = 2.0
 
 
 @dataclass(frozen=True)
@@ -253,10 +254,23 @@ class Trial:
             self._recording, self._opened = self._new_recording(continues=full.id)
         except EvaluationError as error:
             raise UnavailableError(str(error)) from error
-        self._rolled.start(self._seal_full(full))
+        handed_over = asyncio.Event()
+        if self.stage.specs:
+            self._recording.held_until = handed_over
+        self._rolled.start(self._seal_full(full, handed_over))
 
-    async def _seal_full(self, recording: Recording) -> None:
-        """The calls that are still open end in the journal in which they began, however long they take."""
+    async def _seal_full(self, recording: Recording, handed_over: asyncio.Event) -> None:
+        """The calls that are still open end in the journal in which they began, however long they take.
+
+        A change seen while both journals have a call in flight must be listed in both, since either may have made it.
+        To avoid that, the new journal's calls wait a moment for the old one's, and for a look at the stores.
+        """
+        try:
+            if recording.relay is not None:
+                await recording.relay.drain(_HAND_OVER_SECONDS)
+            await recording.look()
+        finally:
+            handed_over.set()
         while recording.relay is not None and self._ending is None and await recording.relay.drain(1.0):
             pass
         await recording.drain(self._config.limits.drain_seconds)

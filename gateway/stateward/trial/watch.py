@@ -33,6 +33,8 @@ class Witness(Protocol):
 
 @dataclass
 class _Calls:
+    trial: object
+    """The same for the old journal and the new one while a trial rolls over."""
     in_flight: set[int] = field(default_factory=set)
     ended_unseen: set[int] = field(default_factory=set)
     """Ended since the last look, where looks are too costly to follow each call."""
@@ -63,8 +65,8 @@ class Watch:
         async with self._turn:
             return await call_store(self.spec.name, lambda: action(self.session))
 
-    def join(self, witness: Witness) -> None:
-        self._witnesses[witness] = _Calls()
+    def join(self, witness: Witness, trial: object) -> None:
+        self._witnesses[witness] = _Calls(trial)
         self._described = self._description()
         witness.note(self._watching())
 
@@ -164,12 +166,11 @@ class Watch:
         if not changes and not unlisted:
             return
         self._last_change = time.monotonic()
-        nobody_called = not any(suspects.values())
-        for witness, seqs in suspects.items():
-            if seqs or nobody_called:
-                witness.note(
-                    Changed(store=self.spec.name, calls=tuple(sorted(seqs)), changes=changes, unlisted=unlisted)
-                )
+        callers = [witness for witness, seqs in suspects.items() if seqs]
+        # What no call explains goes to every trial, but to only one journal of a trial that is rolling over.
+        for witness in callers or {calls.trial: witness for witness, calls in self._witnesses.items()}.values():
+            seqs = tuple(sorted(suspects[witness]))
+            witness.note(Changed(store=self.spec.name, calls=seqs, changes=changes, unlisted=unlisted))
 
     def _description(self) -> tuple[object, ...]:
         return self.session.schema, self.session.method, self.session.pace
