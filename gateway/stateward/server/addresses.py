@@ -5,13 +5,14 @@ from urllib.parse import urlsplit
 
 import psutil
 
-_LOOPBACK = ("127.0.0.1", "localhost", "::1")
+from stateward.trial.routes import LOOPBACK_HOSTS
+
 _EVERY_ADDRESS = ("0.0.0.0", "::", "")
 
 
 def own_names(host: str, public_url: str | None) -> list[str]:
     """The `Host` headers that are not foreign to a server bound to `host`."""
-    names = [*_LOOPBACK, host]
+    names = [*LOOPBACK_HOSTS, host]
     if public_url:
         names.append(urlsplit(public_url).hostname or "")
     if host not in _EVERY_ADDRESS:

@@ -1,12 +1,12 @@
 """The `/v1` routes: open and finish trials and runs, and read their records."""
 
 import asyncio
+import itertools
 import json
 import logging
 import secrets
-from collections import Counter
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from http import HTTPMethod
 from typing import Literal, TypeVar
 
@@ -18,7 +18,7 @@ from starlette.routing import Route
 from stateward.record.runs import RunPlan
 from stateward.record.serial import to_json
 from stateward.server.fixed_urls import AlreadyAttachedError, FixedUrls
-from stateward.server.tokens import token_matches
+from stateward.server.tokens import has_bearer
 from stateward.trial.control_messages import FinishRun, FinishTrial, OpenRun, OpenTrial
 from stateward.trial.gateway import Gateway, TooManyTrialsError
 from stateward.trial.plans import begin_run, end_run
@@ -42,7 +42,11 @@ class _RefusedError(StatewardError):
 @dataclass
 class _OpenRun:
     plan: RunPlan
-    attempts: Counter[str | None] = field(default_factory=Counter)
+    attempts: set[tuple[str | None, int]]
+    """The task and number of each attempt that was made, or is being made."""
+
+    def next_attempt(self, task: str | None) -> int:
+        return next(number for number in itertools.count(1) if (task, number) not in self.attempts)
 
 
 class Control:
@@ -98,12 +102,8 @@ class Control:
             raise _RefusedError(503, "the gateway is shutting down")
         if body.key is not None and not body.attach:
             raise SuiteError('`key` has a meaning only with `"attach": true`')
-        wanted = self._trial_request(body)
-        try:
-            trial = await (self._fixed_urls.attach(wanted, body.key) if body.attach else self._gateway.open(wanted))
-        except StatewardError:
-            self._give_back_attempt(wanted)
-            raise
+        trial = await self._open(body)
+        wanted = trial.request
         _log.info("trial opened", extra={"trial": trial.id, "task": body.task, "attached": body.attach})
         if trial.stage.failure is not None:
             result = await trial.finish()
@@ -119,31 +119,43 @@ class Control:
         }
         return _json(opened, 201)
 
-    def _trial_request(self, body: OpenTrial) -> TrialRequest:
+    async def _open(self, body: OpenTrial) -> Trial:
+        run = self._runs.get(body.run or "")
+        no_run = _RefusedError(404, f"no run `{body.run}` is open; open one with POST /v1/runs")
+        if body.run is not None and run is None:
+            raise no_run
+        wanted = self._trial_request(body, run)
+        taken = run.attempts if run else set()
+        taking = {(body.task, wanted.attempt)} - taken
+        taken |= taking
+        try:
+            trial = await (self._fixed_urls.attach(wanted, body.key) if body.attach else self._gateway.open(wanted))
+        except StatewardError:
+            taken -= taking
+            raise
+        # Nobody would finish it, and going idle would make it a failed attempt.
+        if self._runs.get(body.run or "") is not run:
+            await trial.abort("the run was stopped while the trial was opening")
+            raise no_run
+        return trial
+
+    def _trial_request(self, body: OpenTrial, run: _OpenRun | None) -> TrialRequest:
         config = self._gateway.config
         task = None if body.task is None else config.task(body.task)
-        if body.run is not None and body.run not in self._runs:
-            raise _RefusedError(404, f"no run `{body.run}` is open; open one with POST /v1/runs")
-        run = self._runs.get(body.run or "")
         wanted = TrialRequest(task, expires=True).by_name(config, body.agent or (run.plan.agent if run else None))
         if task is not None and wanted.agent == "reference":
             wanted = replace(wanted, task=as_set_for(task, config.agent(wanted.agent)))
         if body.require_connection is not None:
             wanted = replace(wanted, require_connection=body.require_connection)
         if run is not None:
-            run.attempts[body.task] += 1
-            wanted = replace(wanted, run=run.plan.id, attempt=run.attempts[body.task], seed=run.plan.seed)
+            wanted = replace(wanted, run=run.plan.id, attempt=run.next_attempt(body.task), seed=run.plan.seed)
         version = body.agent_version or wanted.agent_version
         return replace(wanted, attempt=body.attempt or wanted.attempt, agent_version=version)
 
-    def _give_back_attempt(self, wanted: TrialRequest) -> None:
-        task = wanted.task.id if wanted.task else None
-        if (run := self._runs.get(wanted.run or "")) and run.attempts[task] == wanted.attempt:
-            run.attempts[task] -= 1
-
     async def _finish_trial(self, request: Request) -> Response:
         body = await self._read(request, FinishTrial)
-        if (trial := self._gateway.find(request.path_params["id"])) is not None:
+        find = self._gateway.find
+        if (trial := find(request.path_params["id"]) or find(await self._resolve(request, "trial"))) is not None:
             if not trial.ending:
                 _take_report(trial, body)
             await (trial.abort(body.error or "interrupted") if body.interrupted else trial.end(body.response))
@@ -169,9 +181,11 @@ class Control:
         plan, earlier = await begin_run(
             self._gateway, body.agent, tasks, repeats=body.repeats, seed=seed, resume=body.resume
         )
-        self._runs[plan.id] = _OpenRun(plan, Counter(trial.task for trial in earlier))
+        self._runs[plan.id] = _OpenRun(plan, {(trial.task, trial.attempt) for trial in earlier})
         trials = [json.loads(to_json(trial)) for trial in earlier]
-        return _json({"id": plan.id, "agent": plan.agent, "seed": seed, "tasks": plan.tasks, "trials": trials}, 201)
+        return _json(
+            {"id": plan.id, "agent": plan.agent, "seed": plan.seed, "tasks": plan.tasks, "trials": trials}, 201
+        )
 
     async def _finish_run(self, request: Request) -> Response:
         body = await self._read(request, FinishRun)
@@ -210,8 +224,7 @@ class Control:
 
 def unauthorized(connection: HTTPConnection, token: str) -> Response | None:
     """The 401 for a request that lacks the control token."""
-    scheme, _, given = connection.headers.get("authorization", "").partition(" ")
-    if scheme.lower() == "bearer" and token_matches(given.strip(), token):
+    if has_bearer(connection.headers, token):
         return None
     reply = _json({"error": "send `Authorization: Bearer` with the gateway's STATEWARD_TOKEN"}, 401)
     reply.headers["www-authenticate"] = "Bearer"

@@ -6,7 +6,7 @@ import time
 from starlette.requests import Request
 from starlette.responses import Response
 
-from stateward.server.tokens import token_matches
+from stateward.server.tokens import has_bearer, token_matches
 
 SESSION_SECONDS = 12 * 3600
 
@@ -53,8 +53,7 @@ class Access:
         response.delete_cookie(self._cookie, path=self._path, httponly=True)
 
     def _has_bearer(self, request: Request) -> bool:
-        scheme, _, given = request.headers.get("authorization", "").partition(" ")
-        return scheme.lower() == "bearer" and self.is_token(given.strip())
+        return has_bearer(request.headers, self._token)
 
     def _has_session(self, request: Request) -> bool:
         expiry, _, signature = request.cookies.get(self._cookie, "").partition(".")

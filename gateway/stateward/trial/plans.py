@@ -15,7 +15,7 @@ from stateward_checks.task import Task
 async def begin_run(
     gateway: Gateway, agent: str | None, tasks: Sequence[Task], *, repeats: int, seed: int, resume: str | None
 ) -> tuple[RunPlan, Sequence[TrialResult]]:
-    """Gives the plan, and the attempts that were made before."""
+    """Gives the plan, which for a resumed run is its first one, and the attempts that were made before."""
     names = sorted({spec.name for task in tasks for spec in gateway.config.stores_for(task)})
     for name in names:
         try:
@@ -34,7 +34,7 @@ async def begin_run(
         recipe_hashes={name: recipe for name, recipe in gateway.stores.recipes.items() if name in names},
     )
     if resume is not None:
-        return plan, await blocking(lambda: _reopen(gateway.home, plan))
+        return await blocking(lambda: _reopen(gateway.home, plan))
     await blocking(lambda: gateway.home.open_run(plan))
     return plan, ()
 
@@ -45,7 +45,7 @@ async def end_run(gateway: Gateway, run_id: str, stopped: str | None) -> None:
     await blocking(lambda: home.close_run(run_id, reason))
 
 
-def _reopen(home: Home, plan: RunPlan) -> Sequence[TrialResult]:
+def _reopen(home: Home, plan: RunPlan) -> tuple[RunPlan, Sequence[TrialResult]]:
     began = home.run_plan(plan.id)
     changed = [f"task `{name}`" for name, digest in began.tasks.items() if plan.tasks.get(name) != digest]
     for name in sorted(began.baseline_hashes.keys() | plan.baseline_hashes.keys()):
@@ -56,4 +56,4 @@ def _reopen(home: Home, plan: RunPlan) -> Sequence[TrialResult]:
     if changed:
         raise SuiteError(f"run {plan.id} cannot go on, since {', '.join(changed)} changed; start a new run")
     home.reopen_run(plan.id)
-    return [trial for trial in home.run(plan.id).trials if not trial.interrupted]
+    return began, [trial for trial in home.run(plan.id).trials if not trial.interrupted]

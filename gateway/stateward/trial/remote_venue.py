@@ -5,8 +5,8 @@ import contextlib
 import json
 import logging
 import os
-from collections.abc import AsyncIterator, Mapping, Sequence
-from typing import Any, TypeVar
+from collections.abc import AsyncIterator, Sequence
+from typing import TypeVar
 
 import httpx
 import msgspec
@@ -31,6 +31,22 @@ _log = logging.getLogger(__name__)
 _BUSY_POLL_SECONDS = 0.5
 
 
+class _OpenedRun(msgspec.Struct):
+    id: str
+    tasks: dict[str, str]
+    trials: list[TrialResult]
+
+
+class _OpenedTrial(msgspec.Struct):
+    """One that could not start has only `id` and `error`."""
+
+    id: str
+    error: str | None = None
+    mcp_servers: dict[str, dict[str, str]] = msgspec.field(default_factory=dict, name="mcpServers")
+    traceparent: str = ""
+    idle_seconds: float = 60
+
+
 class ControlClient:
     """The `/v1` routes of one gateway, with its errors turned into ours."""
 
@@ -41,7 +57,7 @@ class ControlClient:
         self, path: str, body: msgspec.Struct | None = None, *, accept: Sequence[int] = ()
     ) -> httpx.Response:
         content = json.dumps(msgspec.to_builtins(body or {}))
-        where = f"the gateway at {self._http.base_url.copy_with(userinfo=b'')}"
+        where = _where(self._http.base_url)
         try:
             reply = await self._http.post(path, content=content, headers={"content-type": "application/json"})
         except httpx.HTTPError as error:
@@ -65,12 +81,12 @@ class RemoteVenue:
         body = OpenRun(
             order.agent.name, tuple(task.id for task in order.tasks), order.repeats, order.seed, order.resume
         )
-        opened = (await self._client.post("v1/runs", body)).json()
-        if differing := [task.id for task in order.tasks if opened["tasks"][task.id] != task.hash]:
+        opened = _load(await self._client.post("v1/runs", body), _OpenedRun)
+        if differing := [task.id for task in order.tasks if opened.tasks.get(task.id) != task.hash]:
             reason = f"the gateway has another version of task `{differing[0]}`; restart `serve` on the same files"
-            await self.close_run(opened["id"], reason)
+            await self.close_run(opened.id, reason)
             raise SuiteError(reason)
-        return opened["id"], _load(opened["trials"], list[TrialResult])
+        return opened.id, opened.trials
 
     def capacity(self, order: RunOrder) -> tuple[int, int]:
         """A deployed agent's traffic carries nothing that could tell two trials apart."""
@@ -90,9 +106,9 @@ class RemoteVenue:
                 beating.cancel()
 
     async def close_run(self, run_id: str, stopped: str | None) -> RunResult:
-        return _load((await self._client.post(f"v1/runs/{run_id}/finish", FinishRun(stopped))).json(), RunResult)
+        return _load(await self._client.post(f"v1/runs/{run_id}/finish", FinishRun(stopped)), RunResult)
 
-    async def _open(self, request: TrialRequest) -> Mapping[str, Any]:
+    async def _open(self, request: TrialRequest) -> _OpenedTrial:
         assert request.task is not None
         body = OpenTrial(
             task=request.task.id,
@@ -109,10 +125,7 @@ class RemoteVenue:
                 _log.warning("waiting: %s", _reason(reply))
             told = True
             await asyncio.sleep(_BUSY_POLL_SECONDS)
-        if not reply.is_success and '"id"' not in reply.text:
-            raise EvaluationError(f"the gateway answered {reply.status_code}: {_reason(reply)}")
-        opened: Mapping[str, Any] = reply.json()
-        return opened
+        return _load(reply, _OpenedTrial)
 
 
 class _RemoteSeat:
@@ -120,13 +133,13 @@ class _RemoteSeat:
 
     rejection = None
 
-    def __init__(self, client: ControlClient, opened: Mapping[str, Any]) -> None:
-        self.urls = {name: server["url"] for name, server in opened.get("mcpServers", {}).items()}
-        self.traceparent = opened.get("traceparent", "")
-        self.broken = "error" in opened
+    def __init__(self, client: ControlClient, opened: _OpenedTrial) -> None:
+        self.urls = {name: server["url"] for name, server in opened.mcp_servers.items()}
+        self.traceparent = opened.traceparent
+        self.broken = opened.error is not None
         self._client = client
-        self._path = f"v1/trials/{opened['id']}"
-        self._idle_seconds = opened.get("idle_seconds", 60)
+        self._path = f"v1/trials/{opened.id}"
+        self._idle_seconds = opened.idle_seconds
         self._report = FinishTrial()
 
     async def keep_alive(self) -> None:
@@ -158,7 +171,7 @@ class _RemoteSeat:
     async def finish(self, response: str | None = None) -> TrialResult:
         self._report.response = response
         reply = await uninterrupted(self._client.post(f"{self._path}/finish", self._report))
-        return _load(reply.json(), TrialResult)
+        return _load(reply, TrialResult)
 
     async def abort(self, reason: str) -> None:
         self._report.error, self._report.interrupted = reason, True
@@ -169,8 +182,16 @@ def _added(earlier: ReportedUsage | None, usage: Usage) -> ReportedUsage:
     return ReportedUsage.of(earlier.load() + usage if earlier else usage)
 
 
-def _load(document: Any, kind: type[_Result]) -> _Result:
-    return msgspec.convert(document, kind)
+def _load(reply: httpx.Response, kind: type[_Result]) -> _Result:
+    try:
+        return msgspec.convert(reply.json(), kind)
+    except ValueError as error:
+        answer = f"{reply.status_code}, {_reason(reply)}"
+        raise EvaluationError(f"{_where(reply.url)} did not answer as `stateward serve` does: {answer}") from error
+
+
+def _where(url: httpx.URL) -> str:
+    return f"the gateway at {url.copy_with(userinfo=b'')}"
 
 
 def _reason(reply: httpx.Response) -> str:

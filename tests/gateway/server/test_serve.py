@@ -1,6 +1,7 @@
 import json
 import signal
 from concurrent.futures import ThreadPoolExecutor
+from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import httpx
 import pytest
@@ -151,27 +152,106 @@ def test_abandoned_trials_expire_and_leave_no_process(tmp_path):
         assert "went idle" in gateway.finish(abandoned[0])["findings"][0]["message"]
 
 
-def test_too_many_open_trials_are_refused_and_disturb_none(tmp_path):
-    with Notes(tmp_path, limits={"open_trials": 2}).task().serve() as gateway:
-        first, _ = gateway.open(task="star"), gateway.open(task="star")
-        refused = gateway.post("/v1/trials", json={"task": "star"})
-        assert (refused.status_code, "limits.open_trials" in refused.text) == (429, True)
+def test_too_many_open_trials_are_refused_and_recorded_and_disturb_none(tmp_path):
+    suite = Notes(tmp_path, limits={"open_trials": 2}).task()
+    with suite.serve() as gateway:
+        first, second = gateway.open(task="star"), gateway.open(task="star")
+        stranger = Client(f"{gateway.url}/mcp/notes", {"Stateward-Agent": "long" * 2000})
+        assert "limits.open_trials" in stranger.hello["error"]["message"]
+        for _ in range(198):
+            refused = gateway.post("/v1/trials", json={"task": "star", "agent": "eager"})
+            assert (refused.status_code, "limits.open_trials" in refused.text) == (429, True)
         Client(url_of(first)).call("sql", statement=STAR)
         assert gateway.finish(first)["status"] == "pass"
+    listed = json.loads(suite.command("list", "--json").stdout)["trials"]
+    [record] = [suite.show(trial["id"]) for trial in listed if trial["id"] not in (first["id"], second["id"])]
+    assert (record["actor"]["agent"], record["status"], record["run"]) == ("(refused)", "error", None)
+    assert "200 trials were refused" in record["findings"][0]["message"]
+    [journal] = tmp_path.glob(f".stateward/trials/*/{record['id']}.jsonl")
+    assert ("agent `eager`, task `star`" in journal.read_text(), journal.stat().st_size < 5000) == (True, True)
+    suite.command("verify")
 
 
-def test_a_busy_ungraded_trial_rolls_over_and_loses_no_call(tmp_path):
-    suite = Notes(tmp_path, limits={"journal_bytes": 8000})
+def test_working_out_a_reference_uses_up_no_open_trial(tmp_path):
+    reference = [{"call": "sql", "arguments": {"statement": STAR}}]
+    suite = Notes(tmp_path, limits={"open_trials": 1}).task(expect="reference", reference=reference)
     with suite.serve() as gateway:
+        opened = gateway.open(task="star")
+        Client(url_of(opened)).call("sql", statement=STAR)
+        assert gateway.finish(opened)["status"] == "pass"
+
+
+def test_a_trial_that_was_still_opening_when_its_run_stopped_is_no_attempt(tmp_path):
+    reference = [{"call": "sql", "arguments": {"statement": STAR, "wait": 2}}]
+    suite = Notes(tmp_path).task(expect="reference", reference=reference)
+    with suite.serve() as gateway, ThreadPoolExecutor(1) as pool:
+        run = gateway.post("/v1/runs").json()["id"]
+        opening = pool.submit(gateway.post, "/v1/trials", json={"task": "star", "run": run, "attach": True})
+        wait_until(suite.processes)
+        gateway.post(f"/v1/runs/{run}/finish", json={"stopped": "Ctrl-C"})
+        assert opening.result().status_code == 404
+        gateway.open(task="star", attach=True)
+        result = gateway.get(f"/v1/runs/{run}").json()
+    assert (result["trials"], len(result["interrupted"])) == ([], 1)
+
+
+def test_a_resumed_run_keeps_its_agent_and_seed_and_numbers_no_attempt_twice(gateway):
+    run = gateway.post("/v1/runs", json={"agent": "mine", "tasks": ["star"], "seed": 7}).json()["id"]
+    _, second = (gateway.open(task="star", run=run) for _ in range(2))
+    gateway.finish(second)
+    resumed = gateway.post("/v1/runs", json={"tasks": ["star"], "resume": run}).json()
+    again = [gateway.finish(gateway.open(task="star", run=run)) for _ in range(2)]
+    assert [(trial["attempt"], trial["actor"]["agent"]) for trial in again] == [(1, "mine"), (3, "mine")]
+    assert (resumed["agent"], resumed["seed"]) == ("mine", 7)
+
+
+def test_the_start_of_an_id_finishes_a_trial(gateway):
+    opened = gateway.open(task="star")
+    assert gateway.finish({"id": opened["id"][:10]})["status"] == "fail"
+
+
+def insert(agent, body):
+    return agent.call("sql", statement=f"INSERT INTO notes (body) VALUES ('{body}')")
+
+
+def audited(suite):
+    return json.loads(suite.command("audit", "--json").stdout)["changes"]
+
+
+@pytest.mark.parametrize("isolation", ["clone", "observe"])
+def test_a_busy_ungraded_trial_rolls_over_and_lists_each_change_once(tmp_path, isolation):
+    suite = Notes(tmp_path, {"isolation": isolation}, limits={"journal_bytes": 8000})
+    with suite.serve() as gateway, ThreadPoolExecutor(2) as pool:
         agent = Client(f"{gateway.url}/mcp/notes")
         agent.call("remember", kept=True)
-        for number in range(30):
-            agent.call("sql", statement=f"INSERT INTO notes (body) VALUES ('{number}')")
+        list(pool.map(lambda number: insert(agent, number), range(30)))
         assert agent.value("recall") == {"kept": True}
-    changes = json.loads(suite.command("audit", "--json").stdout)["changes"]
+    changes = audited(suite)
     assert sorted(int(change["after"]["body"]) for change in changes) == list(range(30))
     assert len({change["trial"] for change in changes}) > 2
     suite.command("verify")
+
+
+def test_a_change_by_no_call_is_listed_once_across_a_roll_over(tmp_path):
+    suite = Notes(tmp_path, {"isolation": "observe"}, limits={"journal_bytes": 8000})
+    with suite.serve() as gateway:
+        agent = Client(f"{gateway.url}/mcp/notes")
+        agent.call("echo", filler="x" * 5000)
+        suite.write("INSERT INTO notes (body) VALUES ('by hand')")
+        agent.call("echo")
+    assert [(change["after"]["body"], change["calls"]) for change in audited(suite)] == [("by hand", [])]
+
+
+def test_a_call_that_outlasts_a_roll_over_holds_up_no_other_and_stays_a_suspect(tmp_path):
+    suite = Notes(tmp_path, limits={"journal_bytes": 8000, "drain_seconds": 0.2})
+    with ThreadPoolExecutor(1) as pool, suite.serve() as gateway:
+        opened = gateway.open()
+        agent = Client(url_of(opened))
+        pool.submit(agent.call, "hang")
+        wait_until(lambda: gateway.get(f"/v1/trials/{opened['id']}").json()["calls"])
+        agent.call("echo", filler="x" * 5000)
+        assert "result" in insert(agent, "by either")
+    assert sorted(call["tool"] for change in audited(suite) for call in change["calls"]) == ["hang", "sql"]
 
 
 def test_sigterm_finishes_and_records_open_trials(tmp_path):
@@ -199,3 +279,19 @@ def test_run_repeats_a_task_against_an_agent_whose_url_never_changes(tmp_path):
     assert [trial["attempt"] for trial in run["trials"] if trial["status"] != "pass"] == [7]
     assert (run["summary"]["trials"], run["trials"][0]["response"]) == (20, "Done.")
     assert "STATEWARD_TOKEN" in wrong.stderr
+
+
+def test_run_says_when_what_answers_is_no_gateway(tmp_path):
+    class Page(BaseHTTPRequestHandler):
+        def do_POST(self):
+            self.rfile.read(int(self.headers["content-length"]))
+            self.send_response(200)
+            self.end_headers()
+            self.wfile.write(b"<h1>Sign in</h1>")
+
+    with HTTPServer(("127.0.0.1", 0), Page) as other, ThreadPoolExecutor(1) as pool:
+        other.timeout = 60
+        pool.submit(other.handle_request)
+        url, env = f"http://127.0.0.1:{other.server_port}", {"STATEWARD_TOKEN": TOKEN}
+        done = Notes(tmp_path).task().command("run", "--gateway", url, env=env, expect=3)
+    assert "did not answer as `stateward serve` does" in done.stderr
