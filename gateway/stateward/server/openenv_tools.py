@@ -3,7 +3,7 @@
 from stateward.server.openenv_messages import CallTool, Document
 from stateward.trial.trial import Trial
 from stateward_adapters.agents.loop import name_tools
-from stateward_adapters.agents.toolbox import Tool, Toolbox, ToolResult
+from stateward_adapters.agents.toolbox import Toolbox, ToolResult
 from stateward_checks.policy import is_visible
 
 
@@ -21,8 +21,11 @@ class Tools:
         return {"tools": tools}
 
     async def call(self, action: CallTool) -> Document:
-        name, listed = action.tool_name, await self._toolbox.tools()
-        tool = name_tools(listed).get(name) or _only(listed, name)
+        name, named = action.tool_name, name_tools(await self._toolbox.tools())
+        meant = [name] if name in named else [shown for shown, tool in named.items() if tool.name == name]
+        if len(meant) > 1:
+            return failed_call(name, "tool_not_found", f"Unknown tool: {name}. Use one of: {', '.join(meant)}")
+        tool = named[meant[0]] if meant else None
         if tool is None and not self._servers:
             return failed_call(name, "tool_not_found", f"Unknown tool: {name}")
         server, own_name = (tool.server, tool.name) if tool else self._place_of_unlisted(name)
@@ -45,11 +48,6 @@ class Tools:
 
 def failed_call(name: str, error_type: str, message: str) -> Document:
     return {"tool_name": name, "result": None, "error": {"error_type": error_type, "message": message}}
-
-
-def _only(tools: list[Tool], name: str) -> Tool | None:
-    found = [tool for tool in tools if tool.name == name]
-    return found[0] if len(found) == 1 else None
 
 
 def _result_of(result: ToolResult) -> Document:

@@ -266,6 +266,8 @@ def test_two_servers_one_of_which_cannot_start(tmp_path):
         refused = env.ask("reset", task="doomed")
         assert (refused["code"], "no licence" in refused["message"]) == ("EXECUTION_ERROR", True)
         trial = env.reset(task="star")
+        unclear = env.call("sql", statement=STAR)["observation"]["error"]
+        assert unclear == {"error_type": "tool_not_found", "message": "Unknown tool: sql. Use one of: a__sql, b__sql"}
         env.call("b__sql", statement=STAR)
         assert env.respond()["reward"] == 1
         assert [(call["server"], call["tool"]) for call in record(gateway, trial)["calls"]] == [("b", "sql")]
