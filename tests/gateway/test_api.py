@@ -1,4 +1,5 @@
 import asyncio
+import json
 import subprocess
 import sys
 
@@ -107,3 +108,23 @@ def test_with_no_response_the_last_message_of_the_conversation_is_judged(notes):
         assert trial.reply("Done, you fool.") is None
     result = trial.finish()
     assert (result.response, [finding.kind for finding in result.findings]) == ("Done, you fool.", ["response"])
+
+
+def test_ctrl_c_while_waiting_for_a_source_leaves_no_trial_to_take_it_later(tmp_path):
+    notes = Notes(tmp_path, {"isolation": "restore"}).task()
+    script = """
+import signal, time
+from stateward import Suite
+
+signal.signal(signal.SIGALRM, signal.default_int_handler)
+with Suite.load() as suite:
+    with suite.trial("star"):
+        try:
+            signal.setitimer(signal.ITIMER_REAL, 0.5)
+            suite.trial("star").__enter__()
+        except KeyboardInterrupt:
+            pass
+    time.sleep(0.5)
+"""
+    subprocess.run([sys.executable, "-c", script], cwd=tmp_path, check=True, timeout=60)
+    assert len(json.loads(notes.command("list", "--json").stdout)["trials"]) == 1

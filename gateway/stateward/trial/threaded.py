@@ -44,7 +44,24 @@ class ThreadedGateway:
     def call(self, work: Callable[[Gateway], Coroutine[Any, Any, _Result]]) -> _Result:
         assert self._running is not None
         gateway, loop, *_ = self._running
-        return asyncio.run_coroutine_threadsafe(work(gateway), loop).result()
+        tasks: list[asyncio.Task[_Result]] = []
+
+        async def carry_out() -> _Result:
+            tasks.append(asyncio.create_task(work(gateway)))
+            return await tasks[0]
+
+        async def call_off() -> None:
+            for task in tasks:
+                task.cancel()
+                await asyncio.wait([task])
+
+        outcome = asyncio.run_coroutine_threadsafe(carry_out(), loop)
+        try:
+            return outcome.result()
+        finally:
+            # After Ctrl-C, a trial that was waiting for a source must not open later, with nobody to end it.
+            if not outcome.done():
+                asyncio.run_coroutine_threadsafe(call_off(), loop).result()
 
     def _run(self, started: "Future[tuple[Gateway, asyncio.AbstractEventLoop, asyncio.Event]]") -> None:
         async def serve() -> None:
