@@ -3,7 +3,6 @@ import json
 import os
 import signal
 import socket
-import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -12,8 +11,8 @@ from websockets.exceptions import ConnectionClosed, InvalidStatus
 from websockets.sync.client import connect
 
 from tests.support.commands import wait_until
-from tests.support.environments import python_environment
 from tests.support.model_server import ModelServer, Reply, error
+from tests.support.openenv_python import run_with_openenv
 from tests.support.suites import SERVER, STAR, TOKEN, Notes, kinds
 
 SECRET = "only-in-the-expected-state"
@@ -85,17 +84,8 @@ def env(gateway):
 
 
 def test_openenvs_own_clients_work_unchanged(gateway):
-    python = python_environment("openenv==0.10.0") / "python"
-    quiet = {"HF_HUB_DISABLE_TELEMETRY": "1", "GRADIO_ANALYTICS_ENABLED": "False", "FASTMCP_CHECK_FOR_UPDATES": "off"}
-    done = subprocess.run(
-        [python, "-P", Path(__file__).with_name("openenv_client.py"), f"{gateway.url}/v1/openenv", STAR],
-        env={**os.environ, **quiet, "HF_HUB_OFFLINE": "1", "NO_PROXY": "127.0.0.1", "STATEWARD_TOKEN": TOKEN},
-        capture_output=True,
-        text=True,
-        check=False,
-    )
-    assert done.returncode == 0, done.stderr
-    seen = json.loads(done.stdout)
+    [printed] = run_with_openenv(Path(__file__).with_name("openenv_client.py"), f"{gateway.url}/v1/openenv", STAR)
+    seen = json.loads(printed)
     assert "sql" in (tools := seen["generic"]["tools"])
     ends = [[True, 1.0, "pass"], [True, None, "error"]]
     assert seen["generic"] == {"prompt": "[]", "tools": tools, "ends": ends, "state": ["mine", 3]}

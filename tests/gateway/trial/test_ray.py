@@ -10,6 +10,7 @@ from pathlib import Path
 import psutil
 import pytest
 
+from tests.docs.pages import blocks
 from tests.gateway.record.test_telemetry import collector  # noqa: F401
 from tests.support.commands import wait_until
 from tests.support.model_server import ModelServer
@@ -126,6 +127,14 @@ def test_an_interrupted_run_keeps_its_trial_and_goes_on_up_to_a_spending_cap(clu
     [interrupted] = run["interrupted"]
     assert suite.show(interrupted)["effects"][0]["table"] == "notes"
     suite.command("verify")
+
+
+def test_the_scaling_pages_example(cluster, tmp_path):
+    [example] = [block for block in blocks("docs/scaling.md", "sh") if "--ray" in block]
+    _, _, *options, _ = example.split()
+    suite = Notes(tmp_path).task(plan=[sql(STAR)])
+    run = suite.run(*options, cluster.address, env=cluster.environment, expect=0)
+    assert [trial["attempt"] for trial in run["trials"]] == list(range(1, 21))
 
 
 def test_a_rejected_key_stops_the_run(cluster, tmp_path):
