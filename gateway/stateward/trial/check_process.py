@@ -7,6 +7,7 @@ import dataclasses
 import inspect
 import os
 import pickle
+import reprlib
 import struct
 import sys
 import traceback
@@ -122,7 +123,12 @@ def _run(check: PythonCheck, trial: CheckedTrial) -> tuple[str, str]:
         return "broke", _describe(error, check.file)
     if inspect.isgenerator(returned) or inspect.isasyncgen(returned):
         return "broke", "it is a generator, so its body never ran"
-    return ("passed", "") if returned is None or returned else ("failed", f"it returned {returned!r}")
+    if returned is None or returned is True:
+        return "passed", ""
+    if returned is False:
+        return "failed", "it returned False"
+    # A list may hold the rows that should be there, or the problems that should not.
+    return "broke", f"it returned {reprlib.repr(returned)}, which is no verdict; use `assert`"
 
 
 def _describe(error: BaseException, file: str) -> str:

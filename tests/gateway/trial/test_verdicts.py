@@ -22,6 +22,9 @@ def starred(trial):
 def returns_false(trial):
     return False
 
+def returns_problems(trial):
+    return ["the ledger is off"]
+
 def raises(trial):
     raise KeyError("oops")
 
@@ -88,6 +91,7 @@ CASES = {
     "check-holds": ("pass", [], {"plan": [sql(STAR)], "checks": ["checks.py:starred"]}),
     "check-fails": ("fail", ["check_failed"], {"expect": [], "checks": ["checks.py:starred"]}),
     "check-returns-false": ("fail", ["check_failed"], {"expect": [], "checks": ["checks.py:returns_false"]}),
+    "check-returns-a-list": ("error", ["evaluation_error"], {"expect": [], "checks": ["checks.py:returns_problems"]}),
     "check-raises": ("error", ["evaluation_error"], {"expect": [], "checks": ["checks.py:raises"]}),
     "check-exits": ("error", ["evaluation_error"], {"expect": [], "checks": ["checks.py:exits"]}),
     "check-spins": ("error", ["evaluation_error"], {"expect": [], "checks": ["checks.py:spins"]}),
