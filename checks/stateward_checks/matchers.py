@@ -121,6 +121,8 @@ class Tester:
         return outcome
 
     def _test_value(self, matcher: task.Matcher, cell: Value, subject: Subject) -> bool | None:
+        if self.wary and subject.kind == "any" and isinstance(matcher, task.Bound | task.Approx):
+            cell = _as_converted(cell)
         match matcher:
             case task.Contains(value):
                 return _contains(value, cell, subject.kind)
@@ -216,13 +218,19 @@ def _visible_part(cell: Value) -> Value:
     return REDACTED.sub("\uffff", str(cell))
 
 
+def _as_converted(cell: Value) -> Value:
+    """Many servers take the text " 1_000" for a number."""
+    number = literals.number_of(cell.strip().replace("_", "")) if isinstance(cell, str) else None
+    return cell if number is None or literals.number_of(cell) is not None else number
+
+
 def _is_same_once_converted(written: task.Written, cell: Value) -> bool:
     """Many servers take the text "7.0" for the number 7, and "True" or "yes" for true."""
     if not isinstance(written, task.Scalar) or written.quoted or not isinstance(cell, str):
         return False
     if written.text.lower() in ("true", "false"):
         return literals.equals(written, cell.strip(), "boolean") is True
-    return literals.compare(cell.strip(), written) == 0
+    return literals.compare(_as_converted(cell.strip()), written) == 0
 
 
 def _contains(written: task.Written, cell: Value, kind: ColumnKind) -> bool | None:
