@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Hashable, Iterator, Sequence
+from decimal import Decimal
 from fnmatch import fnmatchcase
 
 from stateward_checks.evidence import StoreShape
@@ -44,8 +45,8 @@ class TableView:
     def cell_identity(self, value: Value) -> Hashable:
         if isinstance(value, Json) and self.unordered_lists:
             try:
-                return identity(Json.of(with_sorted_lists(value.document)))
-            except (ValueError, RecursionError):
+                return "Json", repr(_in_order(json.loads(value.text, parse_float=Decimal)))
+            except (ValueError, ArithmeticError, RecursionError):
                 pass
         return identity(value)
 
@@ -70,15 +71,15 @@ def changed_columns(before: Row, after: Row) -> list[str]:
     return [column for column in {**before, **after} if identity(before.get(column)) != identity(after.get(column))]
 
 
-def with_sorted_lists(document: JsonValue) -> JsonValue:
-    """The document with each list of scalars in one fixed order."""
+def _in_order(document: JsonValue) -> JsonValue:
+    """The document with its keys, and each list of scalars, in one fixed order."""
     if isinstance(document, dict):
-        return {name: with_sorted_lists(each) for name, each in document.items()}
+        return {name: _in_order(document[name]) for name in sorted(document)}
     if not isinstance(document, list):
         return document
-    if all(isinstance(each, str | int | float) for each in document):
-        return sorted(document, key=json.dumps)
-    return [with_sorted_lists(each) for each in document]
+    if all(isinstance(each, str | int | float | Decimal) for each in document):
+        return sorted(document, key=repr)
+    return [_in_order(each) for each in document]
 
 
 def _splits(pattern: str) -> Iterator[tuple[str, str]]:

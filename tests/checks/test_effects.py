@@ -82,6 +82,12 @@ def test_a_reordered_list_is_no_effect_where_lists_are_unordered():
     assert net(change)[0] == [("update", (1,))]
 
 
+def test_the_last_digit_of_a_long_decimal_counts_where_lists_are_unordered():
+    before, after = (Json(f'{{"a": [2, 0.1234567890123456789{digit}]}}') for digit in (1, 2))
+    change = update("orders", PAID | {"meta": before}, meta=after)
+    assert net(change, stores={"shop": shape(*TABLES, unordered_lists=True)})[0] == [("update", (1,))]
+
+
 @pytest.mark.parametrize(
     ("pattern", "name", "whole", "column"),
     [
