@@ -86,6 +86,10 @@ async def _shut_down(gateway: Gateway, fixed_urls: FixedUrls, control: Control) 
     fixed_urls.accepting = False
     _log.info("shutting down", extra={"open_trials": len(gateway.by_token)})
     for trial in list(gateway.by_token.values()):
+        if trial.request.run is not None:
+            # Its agent was not done, so as an attempt it would count for a pass or a failure that nobody earned.
+            gateway.background.start(trial.abort("the gateway was told to stop before the agent was done"))
+            continue
         if not trial.ending:
             trial.note(Logged(source="gateway", text="the gateway was told to stop, and finished the trial"))
         gateway.background.start(trial.end())

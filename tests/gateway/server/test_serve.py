@@ -268,6 +268,19 @@ def test_sigterm_finishes_and_records_open_trials(tmp_path):
     assert (suite.rows("SELECT max(stars) FROM notes"), suite.leftovers()) == ([(0,)], [])
 
 
+def test_an_attempt_that_sigterm_cuts_short_is_not_counted_in_its_run(tmp_path):
+    suite = Notes(tmp_path).task(expect=[])
+    with suite.serve() as gateway:
+        run = gateway.post("/v1/runs").json()["id"]
+        opened = gateway.open(task="star", run=run)
+        Client(url_of(opened)).call("echo")
+        gateway.process.send_signal(signal.SIGTERM)
+        assert gateway.process.wait(60) == 0
+    result = suite.show(run)
+    assert (result["trials"], result["interrupted"]) == ([], [opened["id"]])
+    assert [call["tool"] for call in suite.show(opened["id"])["calls"]] == ["echo"]
+
+
 def test_run_repeats_a_task_against_an_agent_whose_url_never_changes(tmp_path):
     agents = {"deployed": {**AGENT, "env": {"URL": "${env.FIXED_URL}"}}}
     suite = Notes(tmp_path, {"isolation": "restore"}, agents=agents, limits={"idle_seconds": 3})
