@@ -15,7 +15,7 @@ from stateward.trial.rehearsal import rehearse
 from stateward.trial.request import TrialRequest
 from stateward.trial.scratch import Scratch, end_orphans, sweep
 from stateward.trial.stage import has_own_copies
-from stateward.trial.tool_names import unknown_tools
+from stateward.trial.tool_names import unknown_filters, unknown_tools
 from stateward.trial.watch import call_store
 from stateward_adapters.agents.protocol import CommandAgentSpec
 from stateward_adapters.stores.protocol import Diagnosis, ServerNeededError, StoreSpec
@@ -121,7 +121,8 @@ async def _examine_servers(gateway: Gateway) -> AsyncIterator[tuple[str, Diagnos
     for task in config.tasks.values():
         names = [server.name for server in config.servers_for(task)]
         if offered.keys() >= set(names):
-            for message in unknown_tools(task, {tool for name in names for tool in offered[name]}):
+            known = {tool for name in names for tool in offered[name]}
+            for message in (*unknown_tools(task, known), *unknown_filters(task, known)):
                 yield f"task {task.id}", Diagnosis("warning", message)
 
 

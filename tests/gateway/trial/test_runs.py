@@ -81,8 +81,16 @@ def test_a_misspelt_ignore_is_pointed_out(tmp_path):
 
 
 def test_a_misspelt_forbidden_tool_is_pointed_out(tmp_path):
-    suite = Notes(tmp_path).task(expect=[], forbid=[{"call": "notfiy"}])
-    assert "no server offers a tool `notfiy`; did you mean `notify`?" in suite.command("run").stderr
+    suite = Notes(tmp_path).task(expect=[], forbid=[{"call": "notfiy"}, {"call": "notes.crash"}])
+    [warning] = [line for line in suite.command("run").stderr.splitlines() if "warning" in line]
+    assert "no server offers a tool `notfiy`; did you mean `notify`?" in warning
+
+
+def test_doctor_points_out_a_tool_filter_that_hides_nothing(tmp_path):
+    suite = Notes(tmp_path).task(expect=[], tools={"deny": ["notfiy", "cra*"]})
+    said = " ".join(suite.command("doctor").stdout.split())
+    assert "`tools` names `notfiy`, which no server offers; did you mean `notify`?" in said
+    assert "cra*" not in said
 
 
 @pytest.mark.parametrize(
