@@ -167,6 +167,9 @@ class Passage(Parcel):
         self._patience.hold(True)
         await self._relay.answer(exchange, reply)
         self._patience.hold(False)
+        if reply.number is None and self._relay.scribe.is_closed:
+            # It outlasted its journal, so the one that is open now takes it.
+            self._session.witness(reply, self._link, self.headers)
         if reply.error is None:
             self._session.remember(exchange.frame, reply, self._relay)
         elif not self.packet.is_batch:

@@ -131,6 +131,8 @@ def result_of(request, emit):
             "taskId": "t1",
             **({"status": "working"} if tasks["t1"].is_alive() else {"status": "completed", **done}),
         }
+    if method == "resources/read":
+        wait_for(params.get("gate"))
     if method == "tasks/result":
         tasks["t1"].join()
         return text("written")

@@ -152,6 +152,18 @@ async def test_the_server_s_own_stream_outlives_a_trial(rig, front, deployed):
     assert any(each.method == "notifications/standing" for each in record.messages)
 
 
+async def test_an_answer_that_outlasts_its_journal_is_in_the_next(rig):
+    launch = await rig.deploy(rig.launch("http"))
+    await rig.trial(launch)
+    agent = await rig.agent()
+    await agent.start("resources/read", uri="file:///slow", gate="gate")
+    await until(lambda: rig.got("file:///slow"))
+    record = await rig.trial(launch)
+    rig.open_gate()
+    reply = await agent.raw()
+    assert [(each.sender, each.text) for each in record.messages] == [("server", reply.decode())]
+
+
 async def test_a_bridged_agent_gets_a_new_session_after_its_own_expired(rig):
     launch = await rig.deploy(rig.launch("http"))
     record = await rig.trial(launch)
