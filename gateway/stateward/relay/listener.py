@@ -9,6 +9,7 @@ from typing import cast
 
 import uvicorn
 from starlette.types import ASGIApp
+from uvicorn.protocols.http.flow_control import HIGH_WATER_LIMIT
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from stateward.relay.corking import Corked
@@ -35,11 +36,15 @@ class _Connection(HttpToolsProtocol):
     def connection_lost(self, exc: Exception | None) -> None:
         super().connection_lost(exc)
         self._shortcut.close()
+        # After a reset uvicorn leaves its timer running, which would keep the connection in memory for an hour.
+        self._unset_keepalive_if_required()
 
     def data_received(self, data: bytes) -> None:
         if self._shortcut.response is not None:
             self._pipelined += data
-            self.flow.pause_reading()
+            # Not at once, since a hang-up goes unseen while reading is paused.
+            if len(self._pipelined) > HIGH_WATER_LIMIT:
+                self.flow.pause_reading()
             return
         if not self._is_parsing and (self.cycle is None or self.cycle.response_complete):
             data = self._shortcut.take(data)

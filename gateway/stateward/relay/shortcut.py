@@ -29,6 +29,10 @@ _LENGTH_DIGITS = 5
 _LENGTH_ENDING = b"ength: "
 """The part of `Content-Length: ` that clients spell alike."""
 _STATUS_LINES = {each.value: f"HTTP/1.1 {each.value} {each.phrase}\r\n".encode() for each in http.HTTPStatus}
+_FAULT = (
+    b"HTTP/1.1 500 Internal Server Error\r\ncontent-type: text/plain; charset=utf-8\r\ncontent-length: 21\r\n"
+    b"connection: close\r\n\r\nInternal Server Error"
+)
 
 
 class Destination(Protocol):
@@ -117,6 +121,9 @@ class Shortcut:
             await destination.post(body, headers, response)
         except Exception:
             _log.exception("a request could not be served")
+            # Some clients send a request again if a connection that they reused closes without an answer.
+            if not response.has_begun and not self.transport.is_closing():
+                self.transport.write(_FAULT)
         finally:
             self._tasks.discard(response.task)
             if self.response is response:
@@ -124,14 +131,14 @@ class Shortcut:
 
 
 class _Response(Wire):
-    __slots__ = ("_has_body", "_hung_up", "_is_lost", "_shortcut", "task")
+    __slots__ = ("_has_body", "_hung_up", "_is_lost", "_shortcut", "has_begun", "task")
 
     task: asyncio.Task[None]
 
     def __init__(self, shortcut: Shortcut) -> None:
         self._shortcut = shortcut
         self._hung_up: Callable[[], object] | None = None
-        self._is_lost = False
+        self._is_lost = self.has_begun = False
 
     async def respond(self, status: int, headers: RawHeaders, body: bytes) -> None:
         rest = b"\r\n" if status == 204 else b"content-length: %d\r\n\r\n%b" % (len(body), body)
@@ -174,6 +181,7 @@ class _Response(Wire):
         if shortcut.flow.write_paused:
             await shortcut.flow.drain()
         if not shortcut.transport.is_closing():
+            self.has_begun = True
             shortcut.transport.write(data)
 
 

@@ -6,8 +6,10 @@ import gc
 import itertools
 import json
 import random
+import struct
 import weakref
 from dataclasses import replace
+from socket import SO_LINGER, SOL_SOCKET
 
 import httptools
 import pytest
@@ -226,3 +228,37 @@ async def test_a_connection_is_closed_for_being_idle_only_when_it_is(rig, monkey
         rig.open_gate()
         assert said(reply_in(await client.next())) == "written"
         await until(lambda: client.is_closed)
+
+
+async def test_a_hang_up_is_seen_behind_a_stray_line_break(rig):
+    await rig.trial("stdio")
+    async with connected(rig) as client:
+        await client.write(post(call(1, "write", MODERN, gate="gate")))
+        await until(lambda: rig.got("write"))
+        await client.write(b"\r\n")
+    await until(lambda: rig.got("notifications/cancelled"))
+    assert rig.routed == 1
+
+
+async def test_a_connection_that_is_reset_is_freed(rig):
+    def connections():
+        gc.collect()
+        return {id(each) for each in gc.get_objects() if type(each) is listener._Connection}
+
+    await rig.trial("stdio")
+    others = connections()
+    async with connected(rig) as client:
+        await client.ask(post(call(1)))
+        assert connections() - others
+        client.transport.get_extra_info("socket").setsockopt(SOL_SOCKET, SO_LINGER, struct.pack("ii", 1, 0))
+    await until(lambda: not connections() - others)
+
+
+async def test_a_fault_of_ours_is_answered_so_that_no_client_sends_the_call_again(rig, monkeypatch, caplog):
+    await rig.trial("stdio")
+    async with connected(rig) as repeating, connected(rig) as other:
+        monkeypatch.setattr(rig.relay, "answer", None)
+        responses = [await repeating.ask(post(call(1))), await other.ask(post(call(2), "X-New: 1\r\n"))]
+    assert responses == [(500, b"Internal Server Error")] * 2
+    assert "a request could not be served" in caplog.text
+    caplog.clear()
