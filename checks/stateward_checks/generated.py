@@ -22,9 +22,13 @@ ANYWHERE: Source = ("", "", "")
 
 _WORD = re.compile(r"[\w-]+")
 _COUNTER = re.compile(r"-?\d{1,9}")
-# A number on its own, and so no part of a code, a time or a decimal; with the word before it, if there is one.
+_DURATION = r"\d+ (?i:(?:business |working )?(?:second|minute|hour|day|night|week|month|year)s?)\b"
+# A number on its own, and so no part of a code, a time, a decimal, a price, a percentage or a duration; with the word
+# before it, if there is one.
 _NUMBER_IN_TEXT = re.compile(
-    r"""(?:\b(?P<name>[^\W\d]\w*+)[\s"'#:=/\[]{1,4})?(?<![\w-])(?<!\d[.:])(?P<number>\d{1,9})(?![\w-]|[.:]\d)"""
+    r"""(?:\b(?P<name>[^\W\d]\w*+)[\s"'#:=/\[]{1,4})?(?<![\w$€£-])(?<!\d[.:])"""
+    rf"(?:(?<=#)|(?!{_DURATION}))"
+    r"(?P<number>\d{1,9})(?![\w-]|[.:]\d|%(?!\w))"
 )
 _SQL_INSERT = re.compile(r"\b(insert|replace|merge|call|exec|execute)\b", re.IGNORECASE)
 _ID_WORDS = frozenset(["id", "ids", "ref", "key", "fk", "pk", "no", "number", "parent"])

@@ -60,6 +60,8 @@ def test_ids_inside_a_text_are_expected_as_the_trial_was_given_them(one, two, bo
         ("For user 1, quantity: 2", "pass"),
         ("K-1 at 10:01:2 on 2026-1-2 for 1.2", "pass"),
         ("7 kettles", "pass"),
+        ("Refund $1 or 2% in 2 business days; we closed the ticket 1 hour ago", "pass"),
+        ("See #1 days later", "fail"),
     ],
 )
 def test_an_id_that_a_number_in_a_text_may_mean_is_not_renamed(body, status):
