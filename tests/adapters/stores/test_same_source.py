@@ -3,10 +3,13 @@
 import contextlib
 
 import pytest
+from sqlalchemy.dialects import registry
+from sqlalchemy.dialects.sqlite.pysqlite import SQLiteDialect_pysqlite
 
 from stateward_adapters.stores.protocol import Command, Snapshot, StoreSpec, Workspace
 from stateward_adapters.stores.registry import create_store
 from stateward_checks.errors import Place, SuiteError
+from stateward_checks.task import ToolCall
 from tests.support import mysql, postgres
 from tests.support.file_stores import execute
 
@@ -49,3 +52,28 @@ def test_two_parts_of_one_snapshot(prepare):
     prepare("a", snapshot=Snapshot(Command(("./dump.sh",)), "crm"))
     with refused():
         prepare("b", snapshot=Snapshot(Command(("./dump.sh",)), "billing"))
+
+
+def test_one_tool_is_another_source_with_other_arguments(prepare):
+    prepare("a", snapshot=Snapshot(ToolCall("dump", {"app": "crm", "full": True}, "saas")))
+    prepare("another", snapshot=Snapshot(ToolCall("dump", {"app": "billing", "full": True}, "saas")))
+    with refused():
+        prepare("b", snapshot=Snapshot(ToolCall("dump", {"full": True, "app": "crm"}, "saas")))
+
+
+def test_a_url_that_names_its_database_in_an_option(prepare, tmp_path, monkeypatch):
+    """As Oracle's `service_name` and ODBC's `odbc_connect` do."""
+
+    class ByOption(SQLiteDialect_pysqlite):
+        supports_statement_cache = True
+
+        def create_connect_args(self, url):
+            return [str(tmp_path / url.query["service"])], {}
+
+    monkeypatch.setitem(registry.impls, "otherdb", lambda: ByOption)
+    for name in ("crm", "billing"):
+        execute(tmp_path / name, "CREATE TABLE t (n)")
+    prepare("a", url="otherdb://sam@localhost/?service=crm")
+    prepare("another", url="otherdb://sam@localhost/?service=billing")
+    with refused():
+        prepare("b", url="otherdb://kim@localhost/?service=crm")

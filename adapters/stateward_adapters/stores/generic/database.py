@@ -29,7 +29,9 @@ class Database:
         written = read_url(spec, "DIALECT")
         self._file = _file_of(written, spec.folder)
         self._url = written.set(database=str(self._file)) if self._file else written
-        self.identity = f"{written.get_backend_name()}://{written.host}:{written.port}/{self._url.database}"
+        # Some dialects take the database from an option, such as `service_name` or `odbc_connect`.
+        database = self._url.database or sorted(written.query.items())
+        self.identity = f"{written.get_backend_name()}://{written.host}:{written.port}/{database}"
         parts = {"host": written.host, "port": written.port, "user": written.username, "password": written.password}
         parts |= {"database": self._url.database, "path": str(self._file or "")}
         self.address = {name: str(part or "") for name, part in parts.items()}

@@ -1,5 +1,6 @@
 """The commands or tools behind a snapshot store."""
 
+import json
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -21,6 +22,8 @@ class SnapshotSource:
     def identity(self) -> str:
         source = self.snapshot.source
         what = source.argv if isinstance(source, Command) else (source.server, source.tool)
+        if isinstance(source, ToolCall) and source.arguments:
+            what = (*what, json.dumps(dict(source.arguments), sort_keys=True, default=str))
         return ascii((str(self.spec.folder.resolve()), what))
 
     @property
