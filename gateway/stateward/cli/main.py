@@ -1,5 +1,6 @@
 """The entry point: finds the command, and turns errors into messages and exit statuses."""
 
+import contextlib
 import importlib
 import os
 import sys
@@ -73,4 +74,8 @@ def main() -> NoReturn:
     except (StatewardError, OSError) as error:
         click.echo(f"error: {printable(str(error))}", err=True)
         status = NOT_EVALUATED if isinstance(error, EvaluationError) else BAD_USAGE
+        if isinstance(error, OSError):
+            # If stdout is what failed, Python would try it again as it exits, with a traceback and status 120.
+            with contextlib.suppress(OSError):
+                sys.stdout.close()
     sys.exit(status)

@@ -97,6 +97,12 @@ def test_a_closed_stdout_does_not_change_the_exit_status(records):
     assert (done.returncode, done.stderr) == (0, b"")
 
 
+def test_a_full_disk_behind_stdout_is_one_plain_error(records):
+    command = ["sh", "-c", '"$@" >/dev/full', "sh", *STATEWARD, "verify", "--home", records.home.folder]
+    done = subprocess.run(command, stderr=subprocess.PIPE, check=False)
+    assert (done.returncode, done.stderr) == (2, b"error: [Errno 28] No space left on device\n")
+
+
 def test_bad_references_and_files_are_usage_errors(records, ask):
     assert "no run or trial `nothing`" in ask("show", "nothing", expect=2).stderr
     assert "is a trial" in ask("compare", records.good, records.loose, expect=2).stderr
