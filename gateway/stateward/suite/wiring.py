@@ -133,6 +133,8 @@ def _names_source(template: Template, store: StoreSpec, cwd: Path) -> bool:
     # A bare word such as `outbox` may be anything; only what looks like a path or a URL is taken for one.
     values = [value for value in (text, text.partition("=")[2]) if "/" in value or "." in value.strip(".")]
     if (source := source_path(store.url, store.path, store.folder)) is not None:
+        if source.name == ":memory:":  # Each process has its own.
+            return False
         return store.url in values or any(source_path(value, Path(value), cwd) == source for value in values)
     database = server_database(store.url or "")
     return store.url in values or (database is not None and database in map(server_database, values))

@@ -97,6 +97,14 @@ def test_a_mistake_is_given_with_its_line(folder, text, line, message):
     assert message in error
 
 
+def test_a_servers_own_database_in_memory_is_not_the_source_of_a_clone(folder):
+    text = """
+    stores: {db: {url: "sqlite://"}}
+    servers: {a: {command: [x, "${stores.db.url}"], env: {CACHE: "sqlite:///:memory:"}}}
+    """
+    assert folder.suite(text).servers["a"].env["CACHE"].render({}) == "sqlite:///:memory:"
+
+
 def test_a_started_server_does_not_inherit_the_url_of_a_clones_source(folder):
     text = """
     stores: {db: {url: "${env.DATABASE_URL}"}}
