@@ -179,13 +179,14 @@ class SourceSession(DatabaseSession):
         yield self._connection
 
     def _start_watching(self, connection: Connection) -> Watcher:
-        scratch, optional = self._workspace.scratch, self._spec.ignore if self._spec.isolation == "observe" else ()
+        observes = self._spec.isolation == "observe"
+        scratch, optional = self._workspace.scratch, self._spec.ignore if observes else ()
         origin = self._owed
         if origin is None:
             folder = Path(tempfile.mkdtemp(prefix="postgres-", dir=scratch))
             self._leftovers.callback(shutil.rmtree, folder, ignore_errors=True)
             origin = take_origin(self._server, connection, self._log, folder, optional=optional, whole=False)
-        watcher = Watcher(self._server, origin, scratch, optional)
+        watcher = Watcher(self._server, origin, scratch, optional, may_wait=observes)
         self._leftovers.callback(watcher.close)
         if self._owed:
             watcher.catch_up(connection)

@@ -36,7 +36,11 @@ VERIFIED_BYTES = 256 << 10
 
 
 class Watcher:
-    def __init__(self, server: Server, origin: Origin, scratch: Path, optional: Sequence[str]) -> None:
+    def __init__(
+        self, server: Server, origin: Origin, scratch: Path, optional: Sequence[str], *, may_wait: bool = False
+    ) -> None:
+        """With `may_wait`, large tables that the log does not cover are left to the last look."""
+        self._may_wait = may_wait
         self.view = origin.view
         self.tampered = False
         """Somebody has interfered with the log or its triggers."""
@@ -54,19 +58,16 @@ class Watcher:
 
     @property
     def pace(self) -> Pace:
-        size = self._bytes(self.view.checksums)
         if not self.view.logged():
-            return "after_calls" if size <= CHEAP_BYTES else "at_end"
-        return "after_calls" if TRIFLING_BYTES < size <= CHEAP_BYTES else "around_calls"
+            return "at_end" if self._may_wait and self._bytes(self.view.checksums) > CHEAP_BYTES else "after_calls"
+        return "after_calls" if self._bytes(self._summed_between_calls()) > TRIFLING_BYTES else "around_calls"
 
     def look(self, connection: Connection, *, final: bool) -> Tally:
         """The lines that came and went. When there are none, it takes one round trip."""
         view = self.view
         if final and view.logged() and is_small(self._origin):
             return self._look(connection, None)
-        # Large relations that the log cannot cover must not slow down every call.
-        put_off = not final and view.logged() and self._bytes(view.checksums) > CHEAP_BYTES
-        return self._look(connection, () if put_off else view.checksums)
+        return self._look(connection, view.checksums if final or not view.logged() else self._summed_between_calls())
 
     def catch_up(self, connection: Connection) -> None:
         """Pass over what has happened so far."""
@@ -75,6 +76,13 @@ class Watcher:
 
     def close(self) -> None:
         self._drift.close()
+
+    def _summed_between_calls(self) -> Collection[int]:
+        """What is put off hides a write that is undone. A materialized view only repeats what its tables show."""
+        view = self.view
+        if self._bytes(view.checksums) <= CHEAP_BYTES:
+            return view.checksums
+        return () if self._may_wait else [oid for oid in view.checksums if not view.catalog.relations[oid].materialized]
 
     def _look(self, connection: Connection, unlogged: Iterable[int] | None) -> Tally:
         """Read the log and these other relations. With None, compare everything."""
