@@ -5,6 +5,7 @@ import pkgutil
 from importlib.metadata import entry_points
 
 from stateward_adapters.stores.protocol import Store, StoreError, StoreFactory, StoreSpec, Workspace
+from stateward_adapters.stores.urls import engine_of
 
 ENTRY_POINT_GROUP = "stateward.stores"
 
@@ -28,8 +29,7 @@ def _factory(spec: StoreSpec) -> StoreFactory:
         return _built_in(spec, "snapshot:SnapshotStore")
     if spec.url is None:
         return _built_in(spec, "folder:FolderStore")
-    scheme = spec.url.partition(":")[0].lower()
-    dialect = scheme.partition("+")[0]
+    scheme, dialect = spec.url.partition(":")[0].lower(), engine_of(spec.url)
     if dialect in _BY_SCHEME:
         return _built_in(spec, _BY_SCHEME[dialect])
     return _installed(spec, scheme) or _installed(spec, dialect) or _built_in(spec, "generic:GenericStore")

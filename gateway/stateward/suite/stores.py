@@ -1,6 +1,5 @@
 """Reading the entries under `stores`."""
 
-import re
 from collections.abc import Collection, Mapping
 from dataclasses import replace
 from typing import get_args
@@ -12,6 +11,7 @@ from stateward.suite.files import NamedFiles, path_from
 from stateward.suite.nodes import Fields, Node
 from stateward.suite.variables import Scope
 from stateward_adapters.stores.protocol import Command, Isolation, Snapshot, StoreSpec
+from stateward_adapters.stores.urls import engine_of
 from stateward_checks.task import ToolCall
 
 STORE_KEYS = (
@@ -40,10 +40,6 @@ _ADDRESS_OF_ENGINE = {
     **dict.fromkeys(("postgresql", "postgres", "mysql", "mariadb"), _ON_A_SERVER),
 }
 _ISOLATIONS: tuple[Isolation, ...] = get_args(Isolation)
-
-
-def engine_of(url: str) -> str:
-    return re.split(r"[+:]", url, maxsplit=1)[0].lower()
 
 
 def address_placeholders(store: StoreSpec) -> list[str]:

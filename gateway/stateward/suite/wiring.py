@@ -7,8 +7,8 @@ from dataclasses import replace
 from pathlib import Path
 
 from stateward.suite.config import ServerSpec
-from stateward.suite.stores import engine_of
 from stateward_adapters.stores.protocol import StoreSpec
+from stateward_adapters.stores.urls import engine_of, sqlite_file
 from stateward_adapters.template import Placeholder, Template
 from stateward_checks.errors import SuiteError
 from stateward_checks.task import ToolCall
@@ -69,7 +69,7 @@ def kept_from_sources(server: ServerSpec, stores: Iterable[StoreSpec], environ: 
 def source_path(url: str | None, path: Path | None, folder: Path) -> Path | None:
     """Where a folder or a SQLite database lies."""
     if url is not None and engine_of(url) == "sqlite":
-        path = Path(url.partition(":///")[2].partition("?")[0] or ":memory:")
+        path = sqlite_file(url, folder) or Path(":memory:")
     return None if path is None else Path(os.path.realpath(folder / path))
 
 

@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from urllib.parse import unquote
 
 from stateward_adapters.stores.protocol import StoreSpec
+from stateward_adapters.stores.urls import sqlite_file
 from stateward_checks.errors import SuiteError
 
 
@@ -24,14 +24,9 @@ class Location:
                 f"store `{spec.name}`: write `{scheme}:///relative/file.db` or `{scheme}:////absolute/file.db`",
                 spec.place,
             )
-        written = rest[3:].removeprefix("file:")
         prefix = f"{scheme}:///file:" if rest.startswith("///file:") else f"{scheme}:///"
-        if written in ("", ":memory:"):
-            return cls(None, f"{scheme}:///", "")
-        path = spec.folder / written
-        if "%" in written and not path.exists():
-            path = spec.folder / unquote(written)
-        return cls(path.resolve(), prefix, mark + query)
+        path = sqlite_file(spec.url or "", spec.folder)
+        return cls(path, prefix, mark + query) if path else cls(None, f"{scheme}:///", "")
 
     def address(self, file: Path) -> dict[str, str]:
         escaped = str(file).replace("%", "%25").replace("?", "%3F")

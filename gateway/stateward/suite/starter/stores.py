@@ -9,8 +9,8 @@ from urllib.parse import unquote
 
 from stateward.suite.env_file import read_env_file
 from stateward.suite.starter.entry import Entry, escaped
-from stateward.suite.stores import engine_of
 from stateward.suite.wiring import SERVER_URL, USUAL_PORTS, server_database, source_path
+from stateward_adapters.stores.urls import engine_of
 from stateward_checks.errors import NOWHERE, SuiteError
 
 _SQLITE_FILE = re.compile(r".*\.(?:db|sqlite3?)")
