@@ -84,6 +84,11 @@ class StoreSpec:
     triggers: bool = False
     place: Place = NOWHERE
 
+    @property
+    def actions(self) -> list[Command | ToolCall]:
+        """Whichever of its snapshot, reset and teardown it has."""
+        return [each for each in (self.snapshot and self.snapshot.source, self.reset, self.teardown) if each]
+
 
 @dataclass(frozen=True, slots=True)
 class Workspace:

@@ -121,10 +121,10 @@ def _named_values(suite: SuiteConfig, models: Iterable[ModelSpec]) -> Iterator[t
     yield from (("", url or "") for url in (suite.index_url, suite.telemetry.endpoint))
     for store in suite.stores.values():
         yield "", store.url or ""
-        for action in (store.snapshot.source if store.snapshot else None, store.reset, store.teardown):
+        for action in store.actions:
             if isinstance(action, Command):
                 yield from named_arguments(action.argv)
-            elif action is not None:
+            else:
                 yield from ((name, value) for name, value in action.arguments.items() if isinstance(value, str))
     for server in suite.servers.values():
         yield "", _text(server.url) if server.url else ""

@@ -135,8 +135,7 @@ def _placeholders(*templates: Template) -> set[str]:
 
 
 def _calls_to(server: str, store: StoreSpec) -> list[ToolCall]:
-    actions = (store.snapshot.source if store.snapshot else None, store.reset, store.teardown)
-    return [action for action in actions if isinstance(action, ToolCall) and action.server == server]
+    return [action for action in store.actions if isinstance(action, ToolCall) and action.server == server]
 
 
 def _transport(fields: Fields, url: Node | None) -> Transport:

@@ -9,6 +9,7 @@ import tempfile
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
+from stateward.record.layout import Layout
 from stateward_adapters.processes import OWNER_VARIABLE, kill_orphans, owner_mark
 from stateward_adapters.stores.protocol import Workspace
 
@@ -23,7 +24,7 @@ class Scratch:
 
     def __init__(self, home: Path, environ: Mapping[str, str]) -> None:
         work, durable = home / "work", home / "undo"
-        home.mkdir(mode=0o700, parents=True, exist_ok=True)
+        Layout(home).create()
         for folder in (work, durable):
             folder.mkdir(mode=0o700, exist_ok=True)
         # A sweep passes over dotted names, so it cannot take the folder before it is locked.
@@ -31,7 +32,7 @@ class Scratch:
         self._lock = os.open(unlocked, os.O_RDONLY)
         fcntl.flock(self._lock, fcntl.LOCK_EX)
         self.folder = unlocked.rename(work / unlocked.name[1:])
-        self.environment = {name: value for name, value in environ.items() if name not in _OWN_SECRETS}
+        self.environment = without_own_secrets(environ)
         self.environment[OWNER_VARIABLE] = owner_mark(_scope(home))
         self.workspace = Workspace(self.folder, durable, self.environment)
 
@@ -41,6 +42,11 @@ class Scratch:
     def close(self) -> None:
         _remove_scratch(self.folder)
         os.close(self._lock)
+
+
+def without_own_secrets(environ: Mapping[str, str]) -> dict[str, str]:
+    """The variables that servers, commands and checks may see."""
+    return {name: value for name, value in environ.items() if name not in _OWN_SECRETS}
 
 
 def end_orphans(home: Path) -> Iterator[str]:

@@ -1,7 +1,7 @@
 """The world of one trial: its stores in their starting state, and its servers running on them."""
 
 import asyncio
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 
 from stateward.record.entries import Reverted
@@ -16,7 +16,7 @@ from stateward.trial.watch import Watch
 from stateward_adapters.stores.protocol import Session, StoreBusyError, StoreSpec
 from stateward_checks.errors import EvaluationError, StatewardError, SuiteError
 from stateward_checks.evidence import StoreShape
-from stateward_checks.task import Task, ToolCall
+from stateward_checks.task import SetupStep, Task, ToolCall
 from stateward_checks.values import JsonValue
 
 
@@ -39,9 +39,7 @@ class Aftermath:
 
 
 def is_served_by_tool(spec: StoreSpec) -> bool:
-    return any(isinstance(action, ToolCall) for action in (spec.reset, spec.teardown)) or (
-        spec.snapshot is not None and isinstance(spec.snapshot.source, ToolCall)
-    )
+    return any(isinstance(action, ToolCall) for action in spec.actions)
 
 
 def has_own_copies(config: SuiteConfig, task: Task | None) -> bool:
@@ -122,12 +120,18 @@ class Stage:
         held_now = [spec for spec in self.specs if graded or spec.isolation == "clone"]
         # A server may read its data as it starts, so the setup comes first wherever it does not need the server.
         for spec in held_now:
-            if not is_served_by_tool(spec):
+            if not self._needs_servers(spec):
                 await self._begin(spec)
-        if with_servers or any(map(is_served_by_tool, held_now)):
+        if with_servers or any(map(self._needs_servers, held_now)):
             await self._start_servers()
-        for spec in filter(is_served_by_tool, held_now):
+        for spec in filter(self._needs_servers, held_now):
             await self._begin(spec)
+
+    def _needs_servers(self, spec: StoreSpec) -> bool:
+        return is_served_by_tool(spec) or any(isinstance(step, ToolCall) for step in self._setup_of(spec))
+
+    def _setup_of(self, spec: StoreSpec) -> Sequence[SetupStep]:
+        return self.task.setup.get(spec.name, ()) if self.task else ()
 
     async def _claim_sources(self) -> None:
         stores = self._resources.stores
@@ -140,7 +144,7 @@ class Stage:
     async def _begin(self, spec: StoreSpec) -> None:
         def begin(session: Session) -> None:
             session.hold(graded=self.task is not None)
-            for step in self.task.setup.get(spec.name, ()) if self.task else ():
+            for step in self._setup_of(spec):
                 session.apply(step)
             session.begin()
 
@@ -173,8 +177,10 @@ class Stage:
         """Stores call this from their worker thread."""
         names = [spec.name for spec in self.server_specs]
         server = call.server or (names[0] if len(names) == 1 else None)
-        if self.servers is None or server is None or server not in names:
+        if self.servers is None or server is None:
             raise SuiteError(f"say which of the task's servers offers `{call.tool}`, with `server:`", call.place)
+        if server not in names:
+            raise SuiteError(f"`{call.tool}` needs the server `{server}`; add it to the task's `servers`", call.place)
         calling = self.servers.call_tool(server, call.tool, call.arguments)
         return asyncio.run_coroutine_threadsafe(calling, self._loop).result()
 

@@ -188,3 +188,16 @@ def test_a_store_that_is_lost_midway_is_an_error_and_keeps_what_was_seen(tmp_pat
         result = gateway.finish(trial)
     assert (result["status"], len(result["effects"])) == ("error", 1)
     assert "JSON" in result["findings"][0]["message"]
+
+
+def test_a_store_of_commands_can_be_set_up_through_a_tool(tmp_path):
+    (tmp_path / "state.json").write_text('{"things": []}')
+    things = {"snapshot": {"command": ["cat", "state.json"]}, "reset": {"command": ["true"]}}
+    suite = Notes(tmp_path, stores={"things": things, "db": {"url": "sqlite:///notes.db"}})
+    suite.task(plan=[sql(STAR)], setup={"things": [{"call": "remember", "arguments": {"things": []}}]})
+    suite.run(expect=0)
+
+
+def test_a_new_home_of_any_name_keeps_its_keys_out_of_git(tmp_path):
+    Notes(tmp_path).task(plan=[sql(STAR)]).run("--home", "records", expect=0)
+    assert (tmp_path / "records/.gitignore").read_text() == "*\n"
