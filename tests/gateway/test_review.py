@@ -173,6 +173,27 @@ def test_regrade_gives_an_error_where_the_record_cannot_tell(tmp_path, today, wo
     assert words in trial["findings"][0]["message"]
 
 
+def test_regrade_holds_an_agent_that_calls_itself_reference_to_its_words(tmp_path):
+    suite = Notes(tmp_path).task(expect=[], response={"contains": "sorry"})
+    with suite.serve() as gateway:
+        run = gateway.post("/v1/runs", json={}).json()["id"]
+        trial = gateway.open(task="star", run=run)
+        Client(url_of(trial), name="reference")
+        assert kinds(gateway.finish(trial, response="Done.")) == ["response"]
+        gateway.post(f"/v1/runs/{run}/finish", json={})
+    [again] = json.loads(suite.command("regrade", run, "--json", "-", expect=1).stdout)["trials"]
+    assert (again["actor"]["agent"], kinds(again)) == ("reference", ["response"])
+
+
+def test_a_check_never_sees_our_own_secrets(tmp_path):
+    (tmp_path / "checks.py").write_text(
+        "import os\ndef blind(trial):\n    assert 'STATEWARD_TOKEN' not in os.environ\n"
+    )
+    suite, secret = Notes(tmp_path).task(expect=[], checks=["checks.py:blind"]), {"STATEWARD_TOKEN": "hush-hush"}
+    suite.run(expect=0, env=secret)
+    suite.command("regrade", "last", expect=0, env=secret)
+
+
 def test_accept_and_replay_pass_on_a_random_id(tmp_path):
     suite = Notes(tmp_path)
     suite.write("CREATE TABLE tickets (id TEXT PRIMARY KEY); CREATE TABLE replies (ticket TEXT, code TEXT)")

@@ -12,12 +12,12 @@ import urllib.request
 
 
 class Client:
-    def __init__(self, url, headers=None):
+    def __init__(self, url, headers=None, name="plan-agent"):
         self.url = url
         self.headers = {"content-type": "application/json", "accept": "application/json, text/event-stream"}
         self.headers.update(headers or {})
         self._ids = itertools.count(1)
-        me = {"name": "plan-agent", "version": "1"}
+        me = {"name": name, "version": "1"}
         self.hello = self.request("initialize", protocolVersion="2025-11-25", capabilities={}, clientInfo=me)
         self._post({"method": "notifications/initialized"})
 

@@ -8,13 +8,14 @@ from datetime import UTC, datetime
 
 import msgspec
 
-from stateward.record.entries import Graded, Queried, Referenced, Stamped, Watching, load_row
+from stateward.record.entries import Graded, Opened, Queried, Referenced, Stamped, Watching, load_row
 from stateward.record.home import Home
 from stateward.record.lines import DamageError
 from stateward.record.results import RunResult, TrialResult
 from stateward.record.runs import run_result
 from stateward.suite.config import BUILT_IN_AGENTS, SuiteConfig
 from stateward.trial.request import as_set_for
+from stateward.trial.scratch import without_own_secrets
 from stateward.trial.verdict import Grader
 from stateward.trial.waiting import all_of, blocking
 from stateward_checks.errors import EvaluationError
@@ -56,9 +57,11 @@ async def regrade(config: SuiteConfig, home: Home, run_id: str, work_out: WorkOu
 async def _judge(config: SuiteConfig, home: Home, trial: TrialResult, work_out: WorkOutReference) -> Graded:
     if (task := config.tasks.get(trial.task or "")) is None:
         raise EvaluationError(f"task `{trial.task}` is no longer in the suite")
-    if agent := {**BUILT_IN_AGENTS, **config.agents}.get(trial.actor.agent or ""):
-        task = as_set_for(task, agent)
     written = await blocking(lambda: list(home.entries(trial.id)))
+    # Not `trial.actor.agent`, which may be the name that the agent gave itself.
+    named = next((each.entry.agent for each in written if isinstance(each.entry, Opened)), None)
+    if agent := {**BUILT_IN_AGENTS, **config.agents}.get(named or ""):
+        task = as_set_for(task, agent)
     entries = list(_as_watched_today(written, config))
     # The recorded reference lacks the changes that `ignore` and `unordered_lists` hid then.
     is_known = _hidden(written) <= _hidden(entries) and any(_is_reference_of(task, each) for each in entries)
@@ -75,7 +78,7 @@ async def _judge(config: SuiteConfig, home: Home, trial: TrialResult, work_out: 
         return [load_row(row) for row in recorded[store, sql]]
 
     grader = Grader(task, config, lambda: entries, redacted=True)
-    return await grader.verdict(await grader.python_checks(query, os.environ))
+    return await grader.verdict(await grader.python_checks(query, without_own_secrets(os.environ)))
 
 
 def _is_reference_of(task: Task, stamped: Stamped) -> bool:
