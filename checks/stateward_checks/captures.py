@@ -1,5 +1,6 @@
 """A fixed list of calls that passes on a random id: `capture` says where an answer holds it."""
 
+import json
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import TypeAlias
@@ -16,6 +17,27 @@ Captures: TypeAlias = tuple[tuple[str, str], ...]
 _SHORTEST_ID = 6
 _LONGEST_CONTEXT = 6
 _REGEX_SECONDS = 1.0
+
+
+def result_text(result: JsonValue) -> str:
+    """A tool's result as the built-in agents read it, and so the text that a `capture` is matched against."""
+    if not isinstance(result, dict):
+        return ""
+    blocks, structured = result.get("content"), result.get("structuredContent")
+    if blocks and isinstance(blocks, list):
+        return "\n".join(map(_block_text, blocks))
+    return "" if structured is None else json.dumps(structured, ensure_ascii=False)
+
+
+def _block_text(block: JsonValue) -> str:
+    match block:
+        case {"text": str(text)} | {"resource": {"text": str(text)}}:
+            return text
+        case {"type": "resource_link", "uri": uri}:
+            return f"[resource: {uri}]"
+        case {"type": kind}:
+            return f"[{kind}]"
+    return ""
 
 
 def words_of(value: JsonValue) -> set[str]:

@@ -1,7 +1,6 @@
 """The trial's servers as the built-in agents see them: through the gateway, with the MCP SDK as the client."""
 
 import asyncio
-import json
 import ssl
 from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager
@@ -12,6 +11,7 @@ import httpx2
 from mcp import Client, MCPError, types
 from mcp.client.streamable_http import streamable_http_client
 
+from stateward_checks.captures import result_text
 from stateward_checks.errors import EvaluationError
 from stateward_checks.values import JsonValue
 
@@ -55,7 +55,7 @@ class Toolbox:
             if isinstance(error.__cause__, httpx2.RequestError):  # the gateway did not see it, or not its end
                 raise EvaluationError(f"the agent lost its connection to the server `{server}`: {error}") from None
             return ToolResult(str(error), is_error=True)
-        return ToolResult(_text_of(result), result.is_error, result)
+        return ToolResult(result_text(result.model_dump(by_alias=True)), result.is_error, result)
 
     async def close(self) -> None:
         await asyncio.gather(*(connection.close() for connection in self._connections.values()))
@@ -144,18 +144,3 @@ def _first_cause(error: BaseException) -> str:
     while isinstance(error, BaseExceptionGroup):
         error = error.exceptions[0]
     return str(error) or type(error).__name__
-
-
-def _text_of(result: types.CallToolResult) -> str:
-    if not result.content and result.structured_content is not None:
-        return json.dumps(result.structured_content, ensure_ascii=False)
-    return "\n".join(map(_block_text, result.content))
-
-
-def _block_text(block: types.ContentBlock) -> str:
-    match block:
-        case types.TextContent(text=text) | types.EmbeddedResource(resource=types.TextResourceContents(text=text)):
-            return text
-        case types.ResourceLink(uri=uri):
-            return f"[resource: {uri}]"
-    return f"[{block.type}]"

@@ -11,7 +11,7 @@ from stateward.record.home import Home
 from stateward.record.results import TrialResult
 from stateward.record.trials import opening
 from stateward.suite.config import SuiteConfig
-from stateward_checks.captures import captures_for, words_of
+from stateward_checks.captures import captures_for, result_text, words_of
 from stateward_checks.errors import SuiteError
 from stateward_checks.evidence import Call, Evidence
 from stateward_checks.task import Task, ToolCall
@@ -52,7 +52,8 @@ class Recorded:
             # The server is named only where there is a choice. A wrapped one may be unknown to the suite by that name.
             server = call.server if len(config.servers) > 1 and call.server in config.servers else None
             arguments = call.arguments if isinstance(call.arguments, dict) else {}
-            script.append(ToolCall(call.tool, arguments, server, capture=captures_for(answer_of(call), passed_on)))
+            capture = captures_for(result_text(call.result), passed_on)
+            script.append(ToolCall(call.tool, arguments, server, capture=capture))
         return script
 
     def _words_written_by(self, call: Call) -> set[str]:

@@ -8,12 +8,14 @@ from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import replace
 
 from stateward.record.entries import Referenced, StoredChange
+from stateward_checks.captures import result_text
 from stateward_checks.effects import net_effects
 from stateward_checks.errors import EvaluationError
 from stateward_checks.evidence import Call, Evidence
 from stateward_checks.reference import Reference
 from stateward_checks.task import Task, ToolCall
 from stateward_checks.values import JsonValue
+from stateward_checks.wording import shorten
 
 TryCalls = Callable[[Task, Sequence[ToolCall]], Awaitable[Evidence]]
 
@@ -74,14 +76,11 @@ def _trusted(task: Task, evidence: Evidence) -> Referenced:
 
 
 def _answer(result: JsonValue) -> JsonValue:
-    blocks = result.get("content") if isinstance(result, dict) else None
-    texts = [block.get("text", "") for block in blocks if isinstance(block, dict)] if isinstance(blocks, list) else []
-    text = "".join(map(str, texts))
+    text = result_text(result)
     with contextlib.suppress(ValueError):
         return json.loads(text)
     return text
 
 
 def _brief(answer: JsonValue) -> str:
-    text = answer if isinstance(answer, str) else json.dumps(answer, ensure_ascii=False)
-    return text if len(text) <= 300 else text[:300] + "…"
+    return shorten(answer if isinstance(answer, str) else json.dumps(answer, ensure_ascii=False), 300)

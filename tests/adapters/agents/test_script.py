@@ -1,10 +1,12 @@
 import asyncio
+import json
 import threading
 
 import pytest
 
 from stateward_adapters.agents.protocol import AgentFailedError, AgentSpec, ScriptAgentSpec
 from stateward_adapters.agents.registry import create_agent
+from stateward_checks.captures import captures_for, result_text
 from stateward_checks.errors import EvaluationError, Place, SuiteError
 from stateward_checks.task import Task, ToolCall, User
 from tests.support.briefings import ToolServer
@@ -31,6 +33,23 @@ async def test_the_reference_calls_go_in_order_each_to_its_server(stage):
         assert await stage.run(ScriptAgentSpec(), task, servers={"shop": shop.url, "crm": crm.url}) == "last"
     assert shop.calls == [("b", arguments)]
     assert crm.calls == [("c", {}), ("a", {})]
+
+
+@pytest.mark.parametrize(
+    "result",
+    [
+        {"content": [], "structuredContent": {"name": "Zoë", "made": "t-7ae708", "for": "x"}},
+        {"content": [{"type": "resource", "resource": {"uri": "a://b", "text": 'made\n"t-7ae708"'}}]},
+        {"content": [{"type": "resource_link", "name": "new", "uri": "tickets://t-7ae708"}]},
+    ],
+)
+async def test_a_capture_made_from_a_recorded_result_finds_the_id_in_a_live_one(stage, result):
+    recorded = json.loads(json.dumps(result).replace("7ae708", "000000"))
+    capture = captures_for(result_text(recorded), ["t-000000"])
+    with ToolServer({"make": lambda _: {"result": result}, "use": lambda _: {"result": {"content": []}}}) as shop:
+        calls = [ToolCall("make", capture=capture), ToolCall("use", {"id": "t-000000"})]
+        await stage.run(script(*calls), servers={"shop": shop.url})
+    assert shop.calls[-1] == ("use", {"id": "t-7ae708"})
 
 
 async def test_it_goes_on_after_errors_and_results_that_break_their_schema(stage):
