@@ -1,6 +1,8 @@
-"""Making what was written survive a loss of power."""
+"""Making what was written survive a loss of power, and removing it."""
 
 import os
+import shutil
+import stat
 from pathlib import Path
 
 
@@ -11,3 +13,14 @@ def sync(path: Path) -> None:
         os.fsync(descriptor)
     finally:
         os.close(descriptor)
+
+
+def remove_tree(folder: Path) -> None:
+    """Remove a folder, also where an agent or a server made parts of it read-only."""
+    shutil.rmtree(folder, ignore_errors=True)
+    if folder.exists():
+        for parent, names, _ in os.walk(folder):
+            for child in (Path(parent, name) for name in names):
+                if not child.is_symlink():
+                    child.chmod(stat.S_IRWXU)
+        shutil.rmtree(folder, ignore_errors=True)

@@ -13,6 +13,7 @@ from stateward_checks.literals import document_of, instant_of, number_of, text_o
 from stateward_checks.task import Ref
 from stateward_checks.values import REDACTED, SURROGATE, Json, JsonValue, Value
 from stateward_checks.variation import differences, outcome
+from stateward_checks.wording import snake_case
 
 _PROSE_COLUMN = re.compile(
     r"(?:^|_)(?:body|comments?|content|description|details?|explanation|justification|memo|message|notes?|reason|"
@@ -200,7 +201,7 @@ class _Drafter:
             return False
         if not any(cell in text.replace("''", "'") or (" " in text and text in cell) for text in self._given):
             return False
-        if _PROSE_COLUMN.search(re.sub(r"(?<=[a-z])(?=[A-Z])", "_", column)):
+        if _PROSE_COLUMN.search(snake_case(column)):
             return True
         return cell.lower() not in self._said and sum(word.islower() for word in words) >= 3
 

@@ -1,11 +1,14 @@
 """Verdicts, and the reasons for them."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
 from stateward_checks.values import JsonValue
 
 Status: TypeAlias = Literal["pass", "fail", "error", "recorded"]
+REWARDS: Mapping[Status, int] = {"pass": 1, "fail": 0}
+"""The other statuses have none: an error is never a reward of 0."""
 FindingKind: TypeAlias = Literal[
     "wrong_value",
     "missing_effect",

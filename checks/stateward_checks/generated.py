@@ -13,6 +13,7 @@ from stateward_checks.effects import Views
 from stateward_checks.evidence import Effect
 from stateward_checks.literals import document_of, text_of
 from stateward_checks.values import Json, JsonValue, Value
+from stateward_checks.wording import snake_case
 
 Source: TypeAlias = tuple[str, str, str]
 """The store, table and column that make up an id."""
@@ -142,7 +143,7 @@ def _mentions(value: Value, text: str) -> int:
 
 
 def _words(name: str) -> list[str]:
-    return re.findall(r"[a-z0-9]+", re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name).lower())
+    return re.findall(r"[a-z0-9]+", snake_case(name))
 
 
 def _is_about(name: str, table: str) -> bool:

@@ -18,7 +18,7 @@ from stateward_checks.reasons import Reasons
 from stateward_checks.reference import Reference, compare_with_reference
 from stateward_checks.task import Task
 from stateward_checks.validation import check_task
-from stateward_checks.values import plain
+from stateward_checks.values import plain_cells
 from stateward_checks.wording import counted, describe_cells, describe_matcher, describe_value, shorten
 
 _ROWS_SHOWN = 3
@@ -125,7 +125,7 @@ def _invariant_findings(task: Task, evidence: Evidence) -> Iterator[Finding]:
                 "check_failed",
                 f"the invariant `{sql}` returned {counted(len(rows), 'row')}: {sample}",
                 store=invariant.store,
-                actual=[{column: plain(cell) for column, cell in row.items()} for row in first],
+                actual=[plain_cells(row) for row in first],
             )
 
 

@@ -48,7 +48,7 @@ def _changes_nothing_visible(effect: Effect, views: Views) -> bool:
 
 def _why_it_passed(task: Task, views: Views, difference: Difference) -> tuple[str, str]:
     effect, column = difference.effect, difference.column
-    expected = [] if isinstance(task.expect, str) else _fitting(task.expect, effect, views)
+    expected = _fitting(task.expect_rules, effect, views)
     allowed = _fitting(task.allow, effect, views)
     if allowed and not expected:
         return "allow", f"the `allow` entry at {allowed[0].place} permits it"

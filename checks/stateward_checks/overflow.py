@@ -91,7 +91,7 @@ def _overflowing(steps: Sequence[Step], reasons: Reasons) -> list[_Table]:
 def _outcomes(task: Task, table: _Table, hidden_failure: bool) -> Iterator[tuple[FindingKind, Op]]:
     """The finding for each kind of change that was only counted, unless no such change could matter."""
     by_reference = task.expect == "reference"
-    expected = [] if isinstance(task.expect, str) else table.rules(task.expect)
+    expected = table.rules(task.expect_rules)
     allowed, banned = table.rules(task.allow), table.rules(task.forbid)
     free = {
         rule.op

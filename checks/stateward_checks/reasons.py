@@ -10,8 +10,8 @@ from typing import TypeVar
 from stateward_checks.effects import Views
 from stateward_checks.evidence import SCHEMA_OPS, Call, Effect
 from stateward_checks.findings import Finding, FindingKind
-from stateward_checks.values import Json, JsonValue, Row, Value, plain
-from stateward_checks.wording import describe_calls, describe_cells, describe_row, describe_value, shorten
+from stateward_checks.values import Json, JsonValue, Value, plain, plain_cells
+from stateward_checks.wording import describe_calls, describe_cells, describe_row, describe_value, shorten, snake_case
 
 _T = TypeVar("_T")
 
@@ -57,7 +57,7 @@ class Reasons:
             f"{describe_row(effect.table, effect.key)}: {what}{describe_calls(effect.calls, self.calls)}{advice}",
             store=effect.store,
             table=effect.table,
-            key=_plain_row(effect.key) or None,
+            key=plain_cells(effect.key) or None,
             tool=tools.pop() if len(tools) == 1 else None,
             calls=effect.calls,
         )
@@ -98,8 +98,8 @@ class Reasons:
 
     def _advice(self, effect: Effect) -> str:
         tools = [self.calls[seq].tool for seq in effect.calls if seq in self.calls]
-        by_reads = bool(tools) and all(_READING_TOOL.search(_snake_case(tool)) for tool in tools)
-        if effect.op == "insert" and (by_reads or _LOG_TABLE.search(_snake_case(effect.table))):
+        by_reads = bool(tools) and all(_READING_TOOL.search(snake_case(tool)) for tool in tools)
+        if effect.op == "insert" and (by_reads or _LOG_TABLE.search(snake_case(effect.table))):
             return f"; if `{effect.table}` is only a log, add it to the store's `ignore`"
         if effect.op != "update":
             return ""
@@ -115,14 +115,6 @@ class Reasons:
 def shown(cell: Value) -> JsonValue:
     """A finding's `actual` or `expected`. Numbers are text, like the literal that they are set against."""
     return str(cell) if isinstance(cell, int | float) and not isinstance(cell, bool) else plain(cell)
-
-
-def _plain_row(row: Row) -> dict[str, JsonValue]:
-    return {column: plain(cell) for column, cell in row.items()}
-
-
-def _snake_case(name: str) -> str:
-    return re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name).lower()
 
 
 def _inside_document(column: str, cell: Value, wanted: Value) -> str | None:

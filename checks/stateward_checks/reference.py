@@ -15,7 +15,7 @@ from stateward_checks.matchers import RedactedError, Tester
 from stateward_checks.nearness import pair_by_nearness
 from stateward_checks.reasons import Reasons, condense, shown
 from stateward_checks.renaming import Graph
-from stateward_checks.values import JsonValue, plain, row_identity
+from stateward_checks.values import JsonValue, plain_cells, row_identity
 from stateward_checks.wording import describe_row, describe_value
 
 _DEEPEST_LIKENESS = 8
@@ -222,5 +222,5 @@ class _Differences:
         made_by = f" (reference call {', '.join(map(str, effect.calls))})" if effect.calls else ""
         row, what = describe_row(effect.table, effect.key), self._reasons.account(effect)
         finding = Finding("missing_effect", f"{row}: the reference's {what} did not happen{made_by}", expected=what)
-        key = {column: plain(cell) for column, cell in effect.key.items()}
+        key = plain_cells(effect.key)
         return replace(finding, store=effect.store, table=effect.table, key=key or None)

@@ -250,3 +250,8 @@ class Task:
     hash: str = ""
     """A digest of the task's meaning and of the files that it names; comments and layout do not count."""
     place: Place = NOWHERE
+
+    @property
+    def expect_rules(self) -> tuple[Rule, ...]:
+        """Empty under `expect: reference`."""
+        return () if self.expect == "reference" else self.expect

@@ -1,6 +1,6 @@
 """Whether a task makes sense for the stores that it will meet. A misspelt name must never grade as "no match"."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from difflib import get_close_matches
 
 from stateward_checks.effects import Views
@@ -48,7 +48,7 @@ def check_task(task: Task, stores: Mapping[str, StoreShape], steps: Iterable[Ste
 class _Checker:
     def __init__(self, task: Task, stores: Mapping[str, StoreShape], created: set[tuple[str, str]]) -> None:
         self._task, self._stores, self._views, self._created = task, stores, Views(stores), created
-        self._expect: Sequence[Rule] = () if isinstance(task.expect, str) else task.expect
+        self._expect = task.expect_rules
         rules = (*self._expect, *task.allow)
         self._reshaping = [each for each in rules if isinstance(each, RowRule) and each.op in ("create", "alter")]
         self._labels: dict[str, RowRule] = {}

@@ -52,6 +52,10 @@ def row_identity(row: Row) -> Hashable:
     return frozenset((column, identity(value)) for column, value in row.items() if value is not None)
 
 
+def plain_cells(row: Row) -> dict[str, JsonValue]:
+    return {column: plain(cell) for column, cell in row.items()}
+
+
 def plain(value: Value) -> JsonValue:
     """The value as results show it: decimals as strings, times in ISO 8601, bytes as `\\x` and hex digits."""
     if isinstance(value, Json):

@@ -7,6 +7,7 @@ from datetime import timedelta
 from decimal import Decimal
 
 from stateward_checks.evidence import Effect
+from stateward_checks.ignoring import changed_columns
 from stateward_checks.literals import instant_of, number_of
 from stateward_checks.values import Row, Value, identity, row_identity
 from stateward_checks.wording import describe_pair, describe_row
@@ -61,9 +62,7 @@ def differences(first: Sequence[Effect], second: Sequence[Effect]) -> list[Diffe
         if one is None or other is None:
             found.append(Difference(one, other))
             continue
-        left, right = outcome(one), outcome(other)
-        columns = [name for name in {**left, **right} if identity(left.get(name)) != identity(right.get(name))]
-        found += [Difference(one, other, column) for column in columns]
+        found += [Difference(one, other, column) for column in changed_columns(outcome(one), outcome(other))]
     return found
 
 

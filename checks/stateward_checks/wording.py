@@ -46,6 +46,10 @@ def describe_pair(one: Value | JsonValue, other: Value | JsonValue) -> tuple[str
     return describe_value(one), describe_value(other)
 
 
+def snake_case(name: str) -> str:
+    return re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name).lower()
+
+
 def shorten(text: str, longest: int = _LONGEST) -> str:
     return text if len(text) <= longest else text[: longest - 3] + "..."
 

@@ -2,10 +2,10 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
-from fnmatch import fnmatchcase
 
 from stateward_adapters.stores.protocol import StoreSpec
 from stateward_checks.errors import SuiteError, suggest
+from stateward_checks.ignoring import glob_matches
 from stateward_checks.schema import Column, Schema, Table
 
 
@@ -50,9 +50,7 @@ def _check_keys(schema: Mapping[str, Table], spec: StoreSpec) -> None:
 def _check_generated(schema: Mapping[str, Table], spec: StoreSpec) -> None:
     for pattern in spec.generated:
         owner, _ = _split(pattern)
-        if any(
-            table.open_ended and (table.name == owner or fnmatchcase(table.name, owner)) for table in schema.values()
-        ):
+        if any(table.open_ended and glob_matches(table.name, owner) for table in schema.values()):
             continue
         if not any(_names(pattern, table, column) for table in schema.values() for column in table.columns):
             known = [f"{table.name}.{column.name}" for table in schema.values() for column in table.columns]
@@ -65,8 +63,7 @@ def _lacking(table: Table, names: Iterable[str]) -> list[str]:
 
 
 def _names(pattern: str, table: Table, column: Column) -> bool:
-    name = f"{table.name}.{column.name}"
-    return name == pattern or fnmatchcase(name, pattern)
+    return glob_matches(f"{table.name}.{column.name}", pattern)
 
 
 def _split(pattern: str) -> tuple[str, str]:

@@ -26,10 +26,8 @@ from stateward.record.results import (
 from stateward_adapters.models.spec import Usage
 from stateward_checks.effects import net_effects
 from stateward_checks.evidence import SCHEMA_OPS, Call, Effect, Evidence
-from stateward_checks.findings import Finding, Status
-from stateward_checks.values import JsonValue, Row, plain
-
-_REWARDS: dict[Status, int] = {"pass": 1, "fail": 0}
+from stateward_checks.findings import REWARDS, Finding, Status
+from stateward_checks.values import JsonValue, Row, plain_cells
 
 
 def trial_result(trial_id: str, contents: Contents, additions: Sequence[tuple[datetime, Addition]]) -> TrialResult:
@@ -49,7 +47,7 @@ def trial_result(trial_id: str, contents: Contents, additions: Sequence[tuple[da
         attempt=opened.attempt,
         tags=opened.tags,
         status=status,
-        reward=_REWARDS.get(status),
+        reward=REWARDS.get(status),
         interrupted=interrupted,
         response=evidence.response,
         started_at=started_at,
@@ -91,7 +89,7 @@ def _is_interrupted(contents: Contents) -> bool:
 
 
 def plain_row(row: Row | None) -> dict[str, JsonValue] | None:
-    return None if row is None else {column: plain(value) for column, value in row.items()}
+    return None if row is None else plain_cells(row)
 
 
 def _call_result(call: Call) -> CallResult:

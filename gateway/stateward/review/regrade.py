@@ -19,7 +19,7 @@ from stateward.trial.scratch import without_own_secrets
 from stateward.trial.verdict import Grader
 from stateward.trial.waiting import all_of, blocking
 from stateward_checks.errors import EvaluationError
-from stateward_checks.findings import Finding
+from stateward_checks.findings import REWARDS, Finding
 from stateward_checks.task import Task
 from stateward_checks.values import Row
 
@@ -48,7 +48,7 @@ async def regrade(config: SuiteConfig, home: Home, run_id: str, work_out: WorkOu
             trial = await blocking(lambda: home.trial(trial.id))
         latest = trial.regrades[-1]
         provenance = replace(trial.provenance, task_hash=latest.task_hash)
-        reward = {"pass": 1, "fail": 0}.get(latest.status)
+        reward = REWARDS.get(latest.status)
         return replace(trial, status=latest.status, findings=latest.findings, reward=reward, provenance=provenance)
 
     return run_result(home.run_state(run_id), await all_of(map(again, home.run(run_id).trials)))

@@ -11,9 +11,10 @@ from starlette.responses import Response
 from starlette.routing import BaseRoute, Route, WebSocketRoute
 from starlette.websockets import WebSocket, WebSocketDisconnect
 
+from stateward.relay.frames import INVALID_REQUEST, PARSE_ERROR, UNAVAILABLE
 from stateward.server.control import read_body, unauthorized
 from stateward.server.openenv_messages import Document, ProtocolError, RpcRequest, decode
-from stateward.server.openenv_session import INVALID_REQUEST, PARSE_ERROR, SERVER_ERROR, Session, rpc_error, rpc_result
+from stateward.server.openenv_session import Session, rpc_error, rpc_result
 from stateward.trial.gateway import Gateway
 from stateward.trial.waiting import uninterrupted
 from stateward_checks.errors import StatewardError
@@ -76,7 +77,7 @@ class OpenEnv:
                 await self._sessions[session_id].leave("the client closed its session before it had answered")
             return rpc_result(call.id, {"session_id": session_id, "closed": True})
         if session_id not in self._sessions:
-            return rpc_error(call.id, SERVER_ERROR, "no socket is open with this `session_id`; connect and `reset`")
+            return rpc_error(call.id, UNAVAILABLE, "no socket is open with this `session_id`; connect and `reset`")
         return await self._sessions[session_id].answer_rpc(call)
 
 

@@ -4,6 +4,7 @@ import logging
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
+from stateward.relay.frames import INVALID_PARAMS, METHOD_NOT_FOUND, UNAVAILABLE
 from stateward.server.openenv_messages import (
     CallTool,
     Document,
@@ -24,8 +25,6 @@ if TYPE_CHECKING:
     from stateward.server.openenv_episode import Episode
 
 _log = logging.getLogger(__name__)
-
-PARSE_ERROR, INVALID_REQUEST, METHOD_NOT_FOUND, INVALID_PARAMS, SERVER_ERROR = -32700, -32600, -32601, -32602, -32000
 
 
 class Session:
@@ -54,9 +53,9 @@ class Session:
                 return rpc_error(request.id, INVALID_PARAMS, "`tools/call` needs a `name`")
             called = await self._open_episode.act(CallTool(request.params.name, request.params.arguments))
         except StatewardError as error:
-            return rpc_error(request.id, SERVER_ERROR, str(error))
+            return rpc_error(request.id, UNAVAILABLE, str(error))
         if called["error"] is not None:
-            return rpc_error(request.id, SERVER_ERROR, called["error"]["message"])
+            return rpc_error(request.id, UNAVAILABLE, called["error"]["message"])
         return rpc_result(request.id, called["result"])
 
     async def leave(self, reason: str) -> None:

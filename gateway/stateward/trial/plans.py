@@ -56,4 +56,4 @@ def _reopen(home: Home, plan: RunPlan) -> tuple[RunPlan, Sequence[TrialResult]]:
     if changed:
         raise SuiteError(f"run {plan.id} cannot go on, since {', '.join(changed)} changed; start a new run")
     home.reopen_run(plan.id)
-    return began, [trial for trial in home.run(plan.id).trials if not trial.interrupted]
+    return began, home.run(plan.id).trials

@@ -6,11 +6,12 @@ from typing import Protocol
 from stateward.record.results import TrialResult
 from stateward.relay.bridge import BRIDGE_COMMAND
 from stateward.suite.config import SuiteConfig
-from stateward.trial.scratch import Scratch, remove_tree
+from stateward.trial.scratch import Scratch
 from stateward.trial.waiting import blocking
 from stateward_adapters.agents.conversation import converse
 from stateward_adapters.agents.protocol import AgentFailedError, AgentSpec, Briefing, ChatMessage, Spender
 from stateward_adapters.agents.registry import create_agent
+from stateward_adapters.disk import remove_tree
 from stateward_adapters.models.spec import ModelRejectedError, Usage
 from stateward_checks.errors import EvaluationError, StatewardError
 from stateward_checks.task import Task

@@ -14,7 +14,7 @@ from unittest import mock
 from urllib.parse import urlsplit
 
 from stateward.record.keys import SIGNING_VARIABLE
-from stateward.trial.scratch import remove_tree
+from stateward_adapters.disk import remove_tree
 from stateward_checks.errors import EvaluationError, SuiteError
 
 LOCAL = "local"

@@ -6,7 +6,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from stateward.trial.scratch import remove_tree
+from stateward_adapters.disk import remove_tree
 
 # The pipe closes when the worker dies. The caretaker is detached, since Ray kills a dying worker's children, and it
 # waits a moment, since `clean` spares whatever belongs to a process that is still on its way out.

@@ -80,5 +80,4 @@ async def _check(task: Task, stage: Stage) -> None:
 
 
 def _row_rules(task: Task) -> list[RowRule]:
-    expected = () if task.expect == "reference" else task.expect
-    return [rule for rule in (*expected, *task.allow, *task.forbid) if isinstance(rule, RowRule)]
+    return [rule for rule in (*task.expect_rules, *task.allow, *task.forbid) if isinstance(rule, RowRule)]

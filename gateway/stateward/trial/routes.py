@@ -9,6 +9,7 @@ from starlette.routing import Route, Router
 from starlette.types import Receive, Scope, Send
 
 from stateward.relay.endpoint import Endpoint
+from stateward.relay.frames import UNAVAILABLE
 from stateward.relay.guard import HostGuard
 from stateward.relay.listener import listen
 from stateward.trial.trial import Trial
@@ -40,7 +41,7 @@ async def hand_over(endpoint: Endpoint, scope: Scope, receive: Receive, send: Se
 
 def refusal(status: int, message: str) -> JSONResponse:
     """An HTTP error in the form that an MCP client can show."""
-    return JSONResponse({"jsonrpc": "2.0", "id": None, "error": {"code": -32000, "message": message}}, status)
+    return JSONResponse({"jsonrpc": "2.0", "id": None, "error": {"code": UNAVAILABLE, "message": message}}, status)
 
 
 @contextlib.asynccontextmanager

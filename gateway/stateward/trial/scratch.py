@@ -3,13 +3,12 @@
 import fcntl
 import hashlib
 import os
-import shutil
-import stat
 import tempfile
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from stateward.record.layout import Layout
+from stateward_adapters.disk import remove_tree
 from stateward_adapters.processes import OWNER_VARIABLE, kill_orphans, owner_mark
 from stateward_adapters.stores.protocol import Workspace
 
@@ -61,17 +60,6 @@ def sweep(home: Path) -> Iterator[str]:
     for folder in _abandoned(home):
         _remove_scratch(folder)
         yield f"removed {folder}"
-
-
-def remove_tree(folder: Path) -> None:
-    """Remove a folder, also where an agent or a server made parts of it read-only."""
-    shutil.rmtree(folder, ignore_errors=True)
-    if folder.exists():
-        for parent, names, _ in os.walk(folder):
-            for child in (Path(parent, name) for name in names):
-                if not child.is_symlink():
-                    child.chmod(stat.S_IRWXU)
-        shutil.rmtree(folder, ignore_errors=True)
 
 
 def _scope(home: Path) -> str:

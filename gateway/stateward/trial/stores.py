@@ -10,12 +10,12 @@ from dataclasses import dataclass
 
 from stateward.suite.config import Limits
 from stateward.trial.watch import Watch, call_store
+from stateward_adapters.stores.failures import busy
 from stateward_adapters.stores.protocol import (
     BuiltBySetup,
     CallTool,
     Session,
     Store,
-    StoreBusyError,
     StoreSpec,
     Workspace,
 )
@@ -86,7 +86,7 @@ class Stores:
     def claim(self, names: set[str]) -> None:
         """Reserve sources for one graded trial. From now on no ungraded trial joins them."""
         if taken := names & self._claimed:
-            raise _busy(min(taken))
+            raise busy(min(taken))
         self._claimed |= names
 
     def release(self, names: set[str]) -> None:
@@ -99,7 +99,7 @@ class Stores:
         """Join the one watch that all ungraded trials keep on a source."""
         async with self._sharing[spec.name]:
             if spec.name in self._claimed:
-                raise _busy(spec.name)
+                raise busy(spec.name)
             if shared := self._shared.get(spec.name):
                 if shared.watch.failure is not None:
                     raise shared.watch.failure.with_traceback(None)
@@ -132,7 +132,3 @@ class Stores:
                 await call_store(name, store.close)
             except StatewardError as error:
                 _log.error("%s; run `stateward clean`", error, extra={"store": name})
-
-
-def _busy(name: str) -> StoreBusyError:
-    return StoreBusyError(f"store `{name}` is held by another trial; try again when that has finished")

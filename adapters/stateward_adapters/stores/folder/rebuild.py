@@ -57,17 +57,6 @@ def for_a_copy(source: Path, listing: Listing) -> Listing:
     return copied
 
 
-def remove(root: Path) -> None:
-    """Also where a server made parts of it read-only."""
-    shutil.rmtree(root, ignore_errors=True)
-    if root.exists():
-        for parent, names, _ in os.walk(root):
-            for folder in (Path(parent, name) for name in names):
-                if not folder.is_symlink():
-                    folder.chmod(stat.S_IRWXU)
-        shutil.rmtree(root, ignore_errors=True)
-
-
 def _can_stay(path: Path, entry: Entry, wanted: Entry | None) -> bool:
     if wanted is None or entry.kind != "file":
         return entry.holds_the_same(wanted)

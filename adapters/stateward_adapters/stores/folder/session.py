@@ -6,11 +6,11 @@ import shutil
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
+from stateward_adapters.disk import remove_tree
 from stateward_adapters.stores.custody import Custody
 from stateward_adapters.stores.custody_session import CustodySession
 from stateward_adapters.stores.failures import explained
 from stateward_adapters.stores.folder.listing import Listing, scan
-from stateward_adapters.stores.folder.rebuild import remove
 from stateward_adapters.stores.folder.rows import FILES, changes, rows
 from stateward_adapters.stores.folder.shelf import Shelf
 from stateward_adapters.stores.folder.source import saved_listing
@@ -100,7 +100,7 @@ class FolderSession(CustodySession):
         try:
             super().close()
         finally:
-            remove(self._scratch)
+            remove_tree(self._scratch)
 
     def _reading(self) -> contextlib.AbstractContextManager[None]:
         return explained(self._spec.name, "read the folder")

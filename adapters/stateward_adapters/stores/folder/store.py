@@ -6,12 +6,13 @@ import tempfile
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
+from stateward_adapters.disk import remove_tree
 from stateward_adapters.stores.custody import Custody
 from stateward_adapters.stores.declared import with_declarations
 from stateward_adapters.stores.digest import baseline_digest
 from stateward_adapters.stores.failures import as_problem, explained
 from stateward_adapters.stores.folder.listing import Listing, scan
-from stateward_adapters.stores.folder.rebuild import OUTSIDE, for_a_copy, rebuild, remove
+from stateward_adapters.stores.folder.rebuild import OUTSIDE, for_a_copy, rebuild
 from stateward_adapters.stores.folder.rows import FILES
 from stateward_adapters.stores.folder.session import FolderSession
 from stateward_adapters.stores.folder.shelf import Shelf
@@ -68,7 +69,7 @@ class FolderStore:
             raise StoreError(f"store `{self._spec.name}` is not prepared")
         with explained(self._spec.name, "make a copy"), contextlib.ExitStack() as unless_done:
             scratch = Path(tempfile.mkdtemp(prefix="trial-", dir=self._scratch))
-            unless_done.callback(remove, scratch)
+            unless_done.callback(remove_tree, scratch)
             if self._spec.isolation == "clone":
                 root, shelf = scratch / "copy" / self._source.name, Shelf(self._scratch)
                 root.parent.mkdir()
@@ -81,7 +82,7 @@ class FolderStore:
 
     def close(self) -> None:
         if self._scratch is not None:
-            remove(self._scratch)
+            remove_tree(self._scratch)
             self._scratch = None
 
     def diagnose(self) -> Iterator[Diagnosis]:

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from stateward_adapters.stores.declared import with_declarations
 from stateward_adapters.stores.definitions import schema_changes
 from stateward_adapters.stores.distinct import claim_source
-from stateward_adapters.stores.failures import as_problem, busy, explained
+from stateward_adapters.stores.failures import as_problem, busy, explained, warn_of_keyless
 from stateward_adapters.stores.generic.database import Database
 from stateward_adapters.stores.generic.tables import Shape, read_shape, rows_of
 from stateward_adapters.stores.locks import SourceLock
@@ -41,11 +41,10 @@ class GenericStore:
             tables = self._checked_shape().tables
         except StatewardError as error:
             return [as_problem(self._spec.name, error)]
-        found = [Diagnosis("ok", f"{counted(len(tables), 'table')} in the default schema, the only one watched")]
-        if keyless := [table.name for table in tables if not table.key and table.name not in self._spec.keys]:
-            message = f"no key is known for `{'`, `'.join(keyless[:5])}`, so an update reads as a delete and an insert"
-            found.append(Diagnosis("warning", message, "name the key columns under `keys`"))
-        return found
+        return [
+            Diagnosis("ok", f"{counted(len(tables), 'table')} in the default schema, the only one watched"),
+            *warn_of_keyless((table for table in tables if table.name not in self._spec.keys), "known key"),
+        ]
 
     def clean(self) -> Iterable[str]:
         return ()

@@ -5,7 +5,7 @@ from typing import TypeAlias
 
 from stateward.record.entries import Changed, Graded, Message, Opened, StoredChange, StoredRow, load_row
 from stateward.record.trials import plain_row
-from stateward_checks.findings import Finding
+from stateward_checks.findings import REWARDS, Finding
 from stateward_checks.values import JsonValue
 
 Attributes: TypeAlias = dict[str, str | int | float | bool | tuple[int, ...] | tuple[str, ...]]
@@ -86,7 +86,7 @@ def of_verdict(graded: Graded, *, content: bool) -> Attributes:
         {
             "gen_ai.evaluation.name": "stateward",
             "gen_ai.evaluation.score.label": graded.status,
-            "gen_ai.evaluation.score.value": {"pass": 1.0, "fail": 0.0}.get(graded.status),
+            "gen_ai.evaluation.score.value": float(REWARDS[graded.status]) if graded.status in REWARDS else None,
             "gen_ai.evaluation.explanation": "\n".join(reasons) or None,
             "error.type": "evaluation_error" if graded.status == "error" else None,
         }
