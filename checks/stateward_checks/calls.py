@@ -6,12 +6,12 @@ from stateward_checks import literals
 from stateward_checks.evidence import Call
 from stateward_checks.ignoring import glob_matches
 from stateward_checks.matchers import Subject, Tester
-from stateward_checks.task import CallRule, Matcher
+from stateward_checks.task import CallRule, Fault, Matcher
 from stateward_checks.values import Json, JsonValue, Value
 
 
-def names_tool(rule: CallRule, server: str, tool: str) -> bool:
-    """`server.tool` is accepted too, so that a qualified name never quietly forbids nothing."""
+def names_tool(rule: CallRule | Fault, server: str, tool: str) -> bool:
+    """`server.tool` is accepted too, so that a qualified name never quietly matches nothing."""
     return rule.server in (None, server) and (
         glob_matches(tool, rule.tool) or glob_matches(tool, rule.tool.removeprefix(f"{server}."))
     )

@@ -11,8 +11,8 @@ from stateward.relay.frames import Frame
 from stateward.relay.protocol import Launch
 from stateward.relay.screening import Doubt, find_doubt, hide_tools
 from stateward_checks import policy
+from stateward_checks.calls import names_tool
 from stateward_checks.evidence import Call
-from stateward_checks.ignoring import glob_matches
 from stateward_checks.task import CallRule, Fault, Task, ToolFilter
 from stateward_checks.values import JsonValue
 
@@ -56,7 +56,7 @@ class Rules:
         """The first fault that this call meets. Each rule counts its own calls, and draws by that count."""
         met = None
         for index, fault in enumerate(self._task.faults if self._task else ()):
-            if fault.server in (None, server) and glob_matches(tool, fault.tool):
+            if names_tool(fault, server, tool):
                 self._matches[index] += 1
                 nth = self._matches[index]
                 draw = random.Random(f"{self._seed}:{index}:{nth}").random()

@@ -29,8 +29,7 @@ def _names_one(pattern: str, offered: Collection[str]) -> bool:
 
 
 def _named(task: Task) -> Iterator[tuple[str, Place]]:
-    expected = () if task.expect == "reference" else task.expect
-    for rule in (*expected, *task.allow, *task.forbid):
+    for rule in (*task.expect_rules, *task.allow, *task.forbid):
         if isinstance(rule, CallRule):
             yield rule.tool, rule.place
             if rule.unless_after is not None:

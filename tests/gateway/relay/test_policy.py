@@ -155,6 +155,13 @@ async def test_a_crash_starts_the_server_again_and_is_no_error(rig, back):
     assert (await rig.end(), record.troubles) == ([], [])
 
 
+async def test_a_fault_may_name_its_tool_with_the_server_as_a_ban_may(rig):
+    faults = (Fault("crm.echo", "error"), Fault("shop.echo", "empty"))
+    record = await rig.trial("stdio", task=task(faults=faults))
+    await (await rig.agent()).call("echo")
+    assert [call.fault for call in record.calls] == ["empty"]
+
+
 async def test_a_seed_repeats_the_same_faults(rig):
     async def pattern(seed):
         record = await rig.trial("stdio", task=task(faults=(Fault("echo", "error", probability=0.5),)), seed=seed)
