@@ -5,7 +5,7 @@ from collections.abc import Hashable, Iterator, Sequence
 from decimal import Decimal
 from fnmatch import fnmatchcase
 
-from stateward_checks.evidence import StoreShape
+from stateward_checks.evidence import SCHEMA_OPS, Op, StoreShape
 from stateward_checks.schema import ColumnKind
 from stateward_checks.values import Json, JsonValue, Row, Value, identity
 
@@ -39,8 +39,9 @@ class TableView:
             self._hidden[column] = any(glob_matches(column, pattern) for pattern in self.column_globs)
         return self._hidden[column]
 
-    def hides_all(self, columns: Sequence[str]) -> bool:
-        return bool(columns) and all(map(self.hides, columns))
+    def hides_change(self, op: Op, columns: Sequence[str]) -> bool:
+        """Of a change whose row is not at hand. `columns` are those that an update changed."""
+        return op not in SCHEMA_OPS and (self.ignored or (bool(columns) and all(map(self.hides, columns))))
 
     def cell_identity(self, value: Value) -> Hashable:
         if isinstance(value, Json) and self.unordered_lists:
@@ -65,6 +66,10 @@ class TableView:
             if not self.hides(column)
             and self.cell_identity(before.get(column)) != self.cell_identity(after.get(column))
         ]
+
+
+def is_ignored(table: str, ignore: Sequence[str]) -> bool:
+    return TableView(StoreShape({}, tuple(ignore)), table).ignored
 
 
 def changed_columns(before: Row, after: Row) -> list[str]:

@@ -4,7 +4,8 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
-from stateward_checks.evidence import SCHEMA_OPS, Op, Step, Unlisted
+from stateward_checks.effects import Views
+from stateward_checks.evidence import Evidence, Op, Step, Unlisted
 from stateward_checks.findings import Finding, FindingKind
 from stateward_checks.ignoring import TableView
 from stateward_checks.reasons import Reasons
@@ -35,7 +36,7 @@ class _Table:
 
     def count(self, changes: Unlisted, view: TableView) -> None:
         self.unlisted[changes.op] += changes.count
-        if changes.op not in SCHEMA_OPS and (view.ignored or view.hides_all(changes.columns)):
+        if view.hides_change(changes.op, changes.columns):
             return
         self.visible[changes.op] += changes.count
         # With no key, a change to an ignored column is a delete and an insert, which cancel out.
@@ -51,6 +52,13 @@ class _Table:
 
     def rules(self, rules: Sequence[Rule]) -> list[RowRule]:
         return [each for each in rules if isinstance(each, RowRule) and names_table(each, self.store, self.name)]
+
+
+def lacks_effects(evidence: Evidence) -> bool:
+    """Whether a change that `ignore` leaves in sight was only counted."""
+    views = Views(evidence.stores)
+    unlisted = ((views[step.store, each.table], each) for step in evidence.steps for each in step.unlisted)
+    return not all(view.hides_change(each.op, each.columns) for view, each in unlisted)
 
 
 def with_overflow(task: Task, steps: Sequence[Step], findings: list[Finding], reasons: Reasons) -> list[Finding]:

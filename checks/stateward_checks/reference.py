@@ -13,6 +13,7 @@ from stateward_checks.generated import Id, Links, is_chosen, own_ids
 from stateward_checks.masking import Masked, Masker, learn_links
 from stateward_checks.matchers import RedactedError, Tester
 from stateward_checks.nearness import pair_by_nearness
+from stateward_checks.overflow import lacks_effects
 from stateward_checks.reasons import Reasons, condense, shown
 from stateward_checks.renaming import Graph
 from stateward_checks.values import JsonValue, plain_cells, row_identity
@@ -38,12 +39,10 @@ class Reference:
     @classmethod
     def of(cls, evidence: Evidence) -> "Reference":
         """From the evidence of a trial that made the reference calls."""
+        if lacks_effects(evidence):
+            raise EvaluationError("the reference changes more rows than are kept; raise `limits.diff_rows`")
         first: dict[Hashable, tuple[int, ...]] = {}
-        views = Views(evidence.stores)
         for step in evidence.steps:
-            for rest in step.unlisted:
-                if not (view := views[step.store, rest.table]).ignored and not view.hides_all(rest.columns):
-                    raise EvaluationError("the reference changes more rows than are kept; raise `limits.diff_rows`")
             for change in step.changes:
                 first.setdefault((step.store, change.table, row_identity(change.key)), step.calls)
         changes: dict[str, list[Change]] = {}

@@ -33,11 +33,12 @@ class CheckedTrial:
     def __init__(
         self,
         channel: "_Channel",
-        effects: Sequence[Effect],
+        effects: Sequence[Effect] | None,
         calls: Sequence[Call],
         response: str | None,
         redacted: bool,
     ) -> None:
+        """`effects` is None when the record lacks some of them."""
         self._channel = channel
         self._effects = effects
         self._calls = calls
@@ -46,6 +47,9 @@ class CheckedTrial:
 
     @property
     def effects(self) -> list[Effect]:
+        if self._effects is None:
+            self._channel.send(("unlisted",))
+            raise CheckError("some effects were only counted")
         return [
             dataclasses.replace(effect, before=_readable(effect.before), after=_readable(effect.after))
             for effect in self._whole("trial.effects", self._effects)

@@ -13,10 +13,15 @@ from stateward_checks.effects import net_effects
 from stateward_checks.errors import StatewardError
 from stateward_checks.evidence import Evidence
 from stateward_checks.findings import Finding
+from stateward_checks.overflow import lacks_effects
 from stateward_checks.task import PythonCheck
 from stateward_checks.values import Row
 
 Query = Callable[[str, str], Awaitable[Sequence[Row]]]
+
+
+class Doubt(Finding):
+    """It stands in the way of a pass, and yields to a failure that is shown without it."""
 
 
 async def run_checks(
@@ -43,7 +48,7 @@ async def run_checks(
     assert process.stdout is not None
     findings: list[Finding] = []
     try:
-        effects = net_effects(evidence.steps, evidence.stores).effects
+        effects = None if lacks_effects(evidence) else net_effects(evidence.steps, evidence.stores).effects
         process.stdin.write(frame((checks, effects, evidence.calls, evidence.response, evidence.redacted)))
         for check in checks:
             name = f"check {Path(check.file).name}:{check.function}"
@@ -73,6 +78,9 @@ async def _follow(name: str, reader: asyncio.StreamReader, writer: asyncio.Strea
                     writer.write(frame(None))
             case ("redacted", what):
                 errors.append(_error(f"{name} reads {what}, where the record holds a redacted value"))
+            case ("unlisted",):
+                message = f"{name} reads trial.effects, of which some were only counted; raise `limits.diff_rows`"
+                errors.append(Doubt("evaluation_error", message))
             case ("failed", reason):
                 return errors or [Finding("check_failed", f"{name} failed: {reason}")]
             case ("broke", reason):

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterable
 
 from stateward.record.entries import StoredChange
-from stateward_checks.evidence import SCHEMA_OPS, Change, Op, StoreShape, Unlisted
+from stateward_checks.evidence import Change, Op, StoreShape, Unlisted
 from stateward_checks.ignoring import TableView, changed_columns
 
 # Past this many kinds of update, their columns are no longer told apart, which keeps the counts short.
@@ -37,5 +37,4 @@ class Room:
     def _is_hidden(self, change: Change, columns: tuple[str, ...]) -> bool:
         if change.table not in self._views:
             self._views[change.table] = TableView(self._shape, change.table)
-        view = self._views[change.table]
-        return change.op not in SCHEMA_OPS and (view.ignored or view.hides_all(columns))
+        return self._views[change.table].hides_change(change.op, columns)

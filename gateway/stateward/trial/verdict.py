@@ -6,10 +6,10 @@ from dataclasses import dataclass, replace
 from stateward.record.entries import Graded, Stamped
 from stateward.record.evidence import evidence_from, reference_from
 from stateward.suite.config import SuiteConfig
-from stateward.trial.python_checks import Query, run_checks
+from stateward.trial.python_checks import Doubt, Query, run_checks
 from stateward.trial.waiting import blocking
 from stateward_checks.evidence import Evidence
-from stateward_checks.findings import Finding
+from stateward_checks.findings import Finding, Verdict
 from stateward_checks.grade import grade
 from stateward_checks.task import Task
 
@@ -38,11 +38,14 @@ class Grader:
 
     async def verdict(self, from_checks: Sequence[Finding]) -> Graded:
         evidence = await self.evidence()
-        evidence = replace(evidence, problems=[*evidence.problems, *from_checks])
+        doubts = tuple(each for each in from_checks if isinstance(each, Doubt))
+        evidence = replace(evidence, problems=[*evidence.problems, *(f for f in from_checks if f not in doubts)])
 
         def judge() -> Graded:
             reference = reference_from(self.entries()) if self.task.expect == "reference" else None
             verdict = grade(self.task, evidence, reference=reference, regex_seconds=self.config.limits.regex_seconds)
+            if doubts and verdict.status == "pass":
+                verdict = Verdict("error", doubts)
             return Graded(status=verdict.status, findings=verdict.findings, task_hash=self.task.hash)
 
         return await blocking(judge)

@@ -170,6 +170,24 @@ def test_a_flood_is_judged_by_the_columns_that_it_changed(tmp_path):
     assert "of 1,200 in all" in trials["visible"]["findings"][0]["message"]
 
 
+def test_a_check_that_reads_effects_cannot_pass_a_flood(tmp_path):
+    (tmp_path / "checks.py").write_text(
+        "def few(trial):\n    assert len(trial.effects) <= 5\n"
+        "def asks(trial):\n    assert trial.query('db', 'SELECT 1 FROM notes')\n"
+    )
+    many = "WITH RECURSIVE n(i) AS (SELECT 1 UNION ALL SELECT i + 1 FROM n WHERE i < 9) "
+    notes, log = (sql(f"{many} INSERT INTO {into} SELECT i FROM n") for into in ("notes (body)", "log"))
+    suite = Notes(tmp_path, {"ignore": ["log"]}, limits={"diff_rows": 5})
+    suite.task("allowed", plan=[notes], expect=[], allow=[{"insert": "notes"}], checks=["checks.py:few"])
+    suite.task("queried", plan=[notes], expect=[], allow=[{"insert": "notes"}], checks=["checks.py:asks"])
+    suite.task("unexpected", plan=[notes], expect=[], checks=["checks.py:few"])
+    suite.task("ignored", plan=[log], expect=[], checks=["checks.py:few"])
+    trials = {trial["task"]: trial for trial in suite.run(expect=None)["trials"]}
+    statuses = {task: trial["status"] for task, trial in trials.items()}
+    assert statuses == {"allowed": "error", "queried": "pass", "unexpected": "fail", "ignored": "pass"}
+    assert "raise `limits.diff_rows`" in trials["allowed"]["findings"][0]["message"]
+
+
 def test_a_misspelt_database_file_is_a_bad_suite(tmp_path):
     suite = Notes(tmp_path, {"url": "sqlite:///notse.db"}).task()
     message = suite.command("run", expect=2).stderr
