@@ -4,7 +4,6 @@ import re
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from fnmatch import fnmatchcase
 from typing import Any
 
 from psycopg.rows import namedtuple_row
@@ -13,6 +12,7 @@ from stateward_adapters.stores.postgres import cells
 from stateward_adapters.stores.postgres.definitions import Pieces, read_pieces
 from stateward_adapters.stores.postgres.objects import FINGERPRINT, OUR_TRIGGERS, USER_SCHEMAS
 from stateward_adapters.stores.postgres.server import Connection, first_rows, identifier, value
+from stateward_checks.ignoring import is_ignored
 from stateward_checks.schema import Column, ForeignKey, Table
 from stateward_checks.values import Row
 
@@ -129,7 +129,7 @@ def read_catalog(connection: Connection, default: str, optional: Sequence[str] =
     for oid, row in found.items():
         table = names[row.root]
         if row.kind != "p" and (obstacle := _obstacle(row, role)):
-            if not any(table == pattern or fnmatchcase(table, pattern) for pattern in optional):
+            if not is_ignored(table, optional):
                 obstacles.append(obstacle)
             continue
         primary_key = next((named(oid, key.numbers) for key in keys[oid] if not key.parent), ())

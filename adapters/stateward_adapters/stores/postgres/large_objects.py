@@ -7,8 +7,8 @@ import psycopg
 from stateward_adapters.stores.mirror import changes_of_key
 from stateward_adapters.stores.postgres.server import Connection, Server, cause, value
 from stateward_adapters.stores.protocol import StoreSpec
-from stateward_checks.evidence import Change, StoreShape
-from stateward_checks.ignoring import TableView
+from stateward_checks.evidence import Change
+from stateward_checks.ignoring import is_ignored
 from stateward_checks.schema import Table
 from stateward_checks.values import Row
 
@@ -23,7 +23,7 @@ def exist(connection: Connection) -> bool:
 
 def read_digests(server: Server, connection: Connection, spec: StoreSpec) -> Digests:
     """Nothing is read if the suite ignores them: a role often may not, and it costs their whole size."""
-    if TableView(StoreShape({}, spec.ignore), _TABLE.name).ignored:
+    if is_ignored(_TABLE.name, spec.ignore):
         return {}
     try:
         found = connection.execute("SELECT oid, encode(sha256(lo_get(oid)), 'hex') FROM pg_largeobject_metadata")

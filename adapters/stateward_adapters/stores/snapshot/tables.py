@@ -2,13 +2,13 @@
 
 import json
 from collections.abc import Mapping, Sequence
-from fnmatch import fnmatchcase
 from typing import TypeAlias
 
 from stateward_adapters.stores.protocol import StoreSpec
 from stateward_adapters.stores.snapshot.answers import BadAnswerError, excerpt, parsed, refuse_error
 from stateward_adapters.stores.snapshot.exact_json import write_json
 from stateward_checks.errors import suggest
+from stateward_checks.ignoring import is_ignored
 from stateward_checks.schema import Column, Table
 from stateward_checks.values import Json, JsonValue, Row
 
@@ -28,7 +28,7 @@ def read_state(answer: JsonValue, spec: StoreSpec, json_path: str | None) -> Sta
     if not isinstance(answer, dict) or not any(isinstance(value, list) for value in answer.values()):
         raise BadAnswerError(f"gave no tables: {excerpt(answer)}; make it give {_SHAPE}, or set `json_path`")
     for name, value in answer.items():
-        if not isinstance(value, list) and not any(fnmatchcase(name, pattern) for pattern in spec.ignore):
+        if not isinstance(value, list) and not is_ignored(name, spec.ignore):
             raise BadAnswerError(f"gave `{name}`, which is not a list of rows; make it one, or add it to `ignore`")
     return {name: [_row(item) for item in value] for name, value in answer.items() if isinstance(value, list)}
 

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 
+from stateward_adapters.stores.postgres import watcher
 from stateward_adapters.stores.postgres.server import Server
 from stateward_adapters.stores.protocol import StoreError, StoreSpec
 from tests.support.postgres import execute
@@ -99,3 +100,30 @@ def test_a_table_that_can_no_longer_be_read_in_full_is_an_error(postgres, bench)
     postgres.execute("ALTER TABLE t ENABLE ROW LEVEL SECURITY")
     with pytest.raises(StoreError, match=r"row-level security hides rows of `public\.t`"):
         list(session.capture())
+
+
+def test_ignoring_a_column_does_not_excuse_an_unreadable_table_of_that_name(postgres, bench):
+    _, url = postgres.role()
+    postgres.execute("CREATE SCHEMA crm; CREATE TABLE crm.notes (body text)")
+    with pytest.raises(StoreError, match=r"may not read `crm\.notes`"):
+        bench.store(url=url, isolation="observe", ignore=("*.notes",))
+    assert bench.begin(bench.store(url=url, isolation="observe", ignore=("crm.notes.*",))).schema == {}
+
+
+@pytest.mark.parametrize("has_log", [False, True])
+def test_under_restore_a_large_table_without_triggers_is_compared_after_each_call(
+    postgres, bench, monkeypatch, has_log
+):
+    monkeypatch.setattr(watcher, "CHEAP_BYTES", 0)
+    monkeypatch.setattr(watcher, "TRIFLING_BYTES", 0)
+    role, url = postgres.role()
+    postgres.execute(f"CREATE TABLE theirs AS SELECT 1 AS n; GRANT ALL ON theirs TO {role}")
+    if has_log:
+        postgres.execute(f"CREATE TABLE ours (); ALTER TABLE ours OWNER TO {role}")
+        postgres.execute(f"GRANT CREATE ON DATABASE {postgres.name} TO {role}")
+    session = bench.begin(bench.store(url=url, isolation="restore"))
+    postgres.execute("DELETE FROM theirs")
+    assert session.method.startswith("trigger log") == has_log
+    assert (session.pace, summary(session.capture())) == ("after_calls", [("theirs", "delete")])
+    session.close()
+    assert bench.begin(bench.store(url=url, isolation="observe")).pace == "at_end"
