@@ -1,11 +1,11 @@
 """Reaching an OpenAI-compatible provider: its URLs, its key and a client for it."""
 
 import functools
-import ipaddress
 import ssl
 
 import httpx
 
+from stateward_adapters.hosts import is_loopback
 from stateward_adapters.models.spec import ModelRejectedError, ModelSpec
 
 CONNECT_SECONDS = 10.0
@@ -17,7 +17,7 @@ def connect(model: ModelSpec) -> httpx.AsyncClient:
     verify = _authorities() if url.scheme == "https" else ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
     timeout = httpx.Timeout(model.timeout, connect=min(model.timeout, CONNECT_SECONDS))
     try:
-        return httpx.AsyncClient(verify=verify, trust_env=not _is_loopback(url.host), timeout=timeout)
+        return httpx.AsyncClient(verify=verify, trust_env=not is_loopback(url.host), timeout=timeout)
     except (ImportError, ValueError, httpx.InvalidURL):  # their text may hold the proxy's password
         raise ModelRejectedError(
             f"the provider of `{model.name}` cannot be reached, since HTTP_PROXY, HTTPS_PROXY, ALL_PROXY or NO_PROXY "
@@ -52,10 +52,3 @@ def _authorities() -> ssl.SSLContext:
         return httpx.create_ssl_context()
     except OSError as error:
         raise ModelRejectedError(f"the certificates in SSL_CERT_FILE cannot be loaded: {error}") from None
-
-
-def _is_loopback(host: str) -> bool:
-    try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return host == "localhost"

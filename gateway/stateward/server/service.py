@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import ipaddress
 import logging
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -41,13 +40,6 @@ class ServiceSettings:
     control_token: str
     agent_token: str
     agent_token_required: bool
-
-
-def is_loopback(host: str) -> bool:
-    try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return host == "localhost"
 
 
 async def serve(config: SuiteConfig, home: Home, settings: ServiceSettings, announce: Callable[[str], None]) -> None:
