@@ -13,6 +13,7 @@ from stateward_adapters.processes import OWNER_VARIABLE, kill_orphans, owner_mar
 from stateward_adapters.stores.protocol import Workspace
 
 _OWN_SECRETS = ("STATEWARD_TOKEN", "STATEWARD_SIGNING_KEY", "STATEWARD_INDEX_URL")
+"""Not the agent token: an agent that `run --gateway` starts may need it for a fixed URL."""
 
 
 class Scratch:
