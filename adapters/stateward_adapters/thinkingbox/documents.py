@@ -93,7 +93,9 @@ def _key(value: JsonValue) -> str:
 
 
 def to_yaml(document: JsonValue) -> str:
-    return yaml.dump(document, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=120)
+    text = yaml.dump(document, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=120)
+    # After an end-of-document mark, a key that a user adds at the end would be an error.
+    return text.removesuffix("...\n") if text.endswith("\n...\n") else text
 
 
 class _Dumper(getattr(yaml, "CSafeDumper", yaml.SafeDumper)):  # type: ignore[misc]

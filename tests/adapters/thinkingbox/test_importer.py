@@ -216,3 +216,8 @@ def test_what_is_written_is_what_a_suite_reads(value):
 @pytest.mark.parametrize("uid", ["a_b.py:test_c", "a--b.v2.py:check"])
 def test_an_id_leads_back_to_its_test(uid):
     assert uid_of(task_id_of(uid)) == uid
+
+
+def test_a_key_can_be_added_at_the_end_of_a_written_file():
+    written = to_yaml({"prompt": "Hello\n\n"}) + "undone: fail\n"
+    assert parse_document(written, "task").json() == {"prompt": "Hello\n\n", "undone": "fail"}
