@@ -3,10 +3,11 @@
 import contextlib
 import errno
 import sqlite3
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
 from stateward_adapters.stores.protocol import Diagnosis, StoreBusyError, StoreError
 from stateward_checks.errors import StatewardError
+from stateward_checks.ignoring import is_ignored
 from stateward_checks.schema import Table
 
 _FREE_SPACE = "free some space, or move Stateward's home with `--home`"
@@ -56,9 +57,9 @@ def busy(store: str) -> StoreBusyError:
     return StoreBusyError(f"store `{store}` is held by another trial; try again when that has finished")
 
 
-def warn_of_keyless(tables: Iterable[Table], lacking: str) -> Iterator[Diagnosis]:
+def warn_of_keyless(tables: Iterable[Table], ignore: Sequence[str], lacking: str) -> Iterator[Diagnosis]:
     """`lacking` completes the words "tables with no ..."."""
-    if keyless := [table.name for table in tables if not table.key]:
+    if keyless := [table.name for table in tables if not table.key and not is_ignored(table.name, ignore)]:
         yield Diagnosis(
             "warning",
             f"an update shows as a delete and an insert in tables with no {lacking}: {', '.join(keyless)}",

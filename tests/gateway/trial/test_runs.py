@@ -86,6 +86,12 @@ def test_a_misspelt_forbidden_tool_is_pointed_out(tmp_path):
     assert "no server offers a tool `notfiy`; did you mean `notify`?" in warning
 
 
+@pytest.mark.parametrize("ignore", [[], ["log"]])
+def test_doctor_points_out_a_table_with_no_key_unless_it_is_ignored(tmp_path, ignore):
+    said = " ".join(Notes(tmp_path, {"ignore": ignore}).task().command("doctor").stdout.split())
+    assert ("no primary key: log" in said) == (not ignore)
+
+
 def test_doctor_points_out_a_tool_filter_that_hides_nothing(tmp_path):
     suite = Notes(tmp_path).task(expect=[], tools={"deny": ["notfiy", "cra*"]})
     said = " ".join(suite.command("doctor").stdout.split())

@@ -43,7 +43,9 @@ class GenericStore:
             return [as_problem(self._spec.name, error)]
         return [
             Diagnosis("ok", f"{counted(len(tables), 'table')} in the default schema, the only one watched"),
-            *warn_of_keyless((table for table in tables if table.name not in self._spec.keys), "known key"),
+            *warn_of_keyless(
+                (table for table in tables if table.name not in self._spec.keys), self._spec.ignore, "known key"
+            ),
         ]
 
     def clean(self) -> Iterable[str]:

@@ -62,7 +62,7 @@ class SnapshotStore:
             yield as_problem(self._spec.name, error)
             return
         yield Diagnosis("ok", f"its snapshot has {counted(len(schema), 'table')}")
-        yield from warn_of_keyless(schema.values(), "`id`")
+        yield from warn_of_keyless(schema.values(), self._spec.ignore, "`id`")
 
     def clean(self) -> Iterable[str]:
         return Custody(self._spec, self._workspace, self._source(self._no_server)).clean() if self._is_shared else ()

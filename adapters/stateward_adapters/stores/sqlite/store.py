@@ -119,7 +119,7 @@ class SqliteStore:
             and not all(os.access(each, os.W_OK) for each in (path, path.parent))
         ):
             yield Diagnosis("problem", f"`restore` cannot write to {path}", "let this user write to it and its folder")
-        yield from warn_of_keyless(catalog.schema.values(), "primary key")
+        yield from warn_of_keyless(catalog.schema.values(), self._spec.ignore, "primary key")
 
     def clean(self) -> Iterable[str]:
         return self._custody().clean() if self._location.path else ()
