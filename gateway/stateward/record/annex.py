@@ -10,9 +10,10 @@ import msgspec
 
 from stateward.record import lines, serial
 from stateward.record.chain import Chain, ChainEnd
-from stateward.record.layout import Layout, Name, open_private, sync
+from stateward.record.layout import Layout, Name, open_private
 from stateward.record.lines import DamageError, Tip, TornError
 from stateward.record.marks import Addition, RunEvent
+from stateward_adapters.disk import sync
 
 _T = TypeVar("_T")
 

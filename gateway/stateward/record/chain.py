@@ -11,9 +11,10 @@ import msgspec
 
 from stateward.record import lines, serial
 from stateward.record.keys import Keys, Signer
-from stateward.record.layout import Layout, Name, open_private, sync, write_private
+from stateward.record.layout import Layout, Name, open_private, write_private
 from stateward.record.lines import DamageError, Line, Tip
 from stateward.record.marks import Link, Mended, Pinned
+from stateward_adapters.disk import sync
 
 CHAIN = "the chain"
 START = Tip(0, b"chain")

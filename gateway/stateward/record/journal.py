@@ -27,10 +27,11 @@ from stateward.record.entries import (
     Troubled,
 )
 from stateward.record.keys import is_signed
-from stateward.record.layout import Layout, Name, open_private, sync
+from stateward.record.layout import Layout, Name, open_private
 from stateward.record.lines import DamageError, Line, Tip, TornError
 from stateward.record.marks import Sealed
 from stateward.record.redaction import Redactor
+from stateward_adapters.disk import sync
 from stateward_checks.findings import Finding
 from stateward_checks.values import Value, decode
 
@@ -79,8 +80,7 @@ class Journal:
                     self._admit_gap()
                 number = self._tip.lines
                 stored = self._redactor.entry(entry)
-                if self._redactor.learnt != self._learnt:
-                    self._note_learning()
+                self._note_learning()
                 raw, tip = lines.compose(self._tip, self._chain.clock(), serial.encode(stored))
                 self._write(raw, tip)
             except (OSError, RecursionError) as error:
@@ -98,8 +98,7 @@ class Journal:
         """Hide these values wherever they stand in this journal."""
         with self._lock:
             self._redactor.learn(secrets)
-            if self._redactor.learnt != self._learnt:
-                self._note_learning()
+            self._note_learning()
 
     def entries(self) -> Iterator[Stamped]:
         """What has been appended. For a trial with a task it is not redacted: grading sees raw values."""
@@ -159,7 +158,8 @@ class Journal:
                 raise
 
     def _note_learning(self) -> None:
-        self._learnt, self._stale = self._redactor.learnt, self._tip.lines
+        if self._redactor.learnt != self._learnt:
+            self._learnt, self._stale = self._redactor.learnt, self._tip.lines
 
     def _redraft(self) -> bool:
         """Go on in a copy, if entries hold a value that was only later seen to be secret. Say whether they did."""

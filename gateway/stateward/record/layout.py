@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Literal, NamedTuple, TypeAlias
 
 from stateward.record.ids import is_id
-from stateward_adapters.disk import sync as sync
 from stateward_checks.errors import SuiteError
 
 Part: TypeAlias = Literal["journal", "added", "run"]

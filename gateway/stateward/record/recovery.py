@@ -10,9 +10,10 @@ from typing import BinaryIO
 from stateward.record import annex, journal, lines, serial
 from stateward.record.chain import Chain, ChainEnd
 from stateward.record.entries import Opened
-from stateward.record.layout import Name, open_private, sync
+from stateward.record.layout import Name, open_private
 from stateward.record.lines import DamageError, Line, Tip
 from stateward.record.marks import Pinned, Sealed
+from stateward_adapters.disk import sync
 
 _log = logging.getLogger(__name__)
 
