@@ -98,7 +98,7 @@ class Channel(Link):
                 slot.parcel = parcel
                 replies.append(slot.reply)
         # What a policy left of a batch goes one by one, which every server understands.
-        for part in (packet,) if packet.is_batch and packet.is_whole else packet.frames:
+        for part in packet.frames if packet.original is None else (packet,):
             await self._write(part.data, parcel.headers)
         if not replies:
             await self._wait_for_room()

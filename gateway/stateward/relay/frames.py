@@ -163,7 +163,7 @@ class Packet(msgspec.Struct, eq=False, gc=False):
     frames: list[Frame]
     is_batch: bool = False
     original: bytes | None = None
-    """A batch as its sender wrote it."""
+    """A batch as its sender wrote it. None for one that we made of some of another's messages."""
 
     @classmethod
     def parse(cls, data: bytes, nesting: int) -> "Packet":
@@ -179,11 +179,6 @@ class Packet(msgspec.Struct, eq=False, gc=False):
     def only(self, frames: list[Frame]) -> "Packet":
         """The packet with just these of its messages."""
         return self if len(frames) == len(self.frames) else Packet(frames, is_batch=self.is_batch)
-
-    @property
-    def is_whole(self) -> bool:
-        """False for a batch that we made of some of another's messages."""
-        return not self.is_batch or self.original is not None
 
     @property
     def data(self) -> bytes:

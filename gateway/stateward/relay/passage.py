@@ -195,15 +195,7 @@ class Passage(Parcel):
         failure = None
         try:
             with self._patience:
-                while True:
-                    moved = self._session.moved
-                    try:
-                        await self._link.send(self)
-                        break
-                    except RetiredError:
-                        if self.packet.is_batch or self.packet.frames[0].method != LISTEN or not self._waiting:
-                            raise
-                    await self._subscribe_again(moved)
+                await self._send()
             if self._waiting and any(self._is_due(exchange) for exchange in self._open_exchanges()):
                 failure = LinkError("ended the exchange without an answer", broke=True)
         except TimeoutError:
@@ -213,6 +205,16 @@ class Passage(Parcel):
             failure = error
         if failure is not None:
             await self._fail(failure)
+
+    async def _send(self) -> None:
+        while True:
+            moved = self._session.moved
+            try:
+                return await self._link.send(self)
+            except RetiredError:
+                if self.packet.is_batch or self.packet.frames[0].method != LISTEN or not self._waiting:
+                    raise
+            await self._subscribe_again(moved)
 
     async def _subscribe_again(self, moved: asyncio.Event) -> None:
         """The subscription's server is gone with its trial. The agent's stream stays up for the next one."""

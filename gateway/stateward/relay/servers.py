@@ -65,12 +65,14 @@ class Server:
         self.unrecorded: deque[str] = deque(maxlen=_KEPT_NOTES)
         self.note: Callable[[str], object] = self.unrecorded.append
         """Takes what it writes that is no message. A relay puts its journal here."""
-        self.identity: object = launch.url
-        """Equal for two servers only if a session with one is a session with the other."""
-        self.is_restarting = False
         self._life: _Life | None = None
         self._own: OwnClient | None = None
         self._connections = Connections()
+
+    @property
+    def identity(self) -> object:
+        """Equal for two servers only if a session with one is a session with the other."""
+        return self._life or self.launch.url
 
     def connect(self, connections: Connections, note: Callable[[str], None]) -> Link:
         """A new session, or on stdio the one channel that there is."""
@@ -95,7 +97,7 @@ class Server:
         process = await Process.start(self.launch, self.log)
         is_stdio = self.launch.transport == "stdio"
         stdio = StdioLink(process, self._limits, self._note) if is_stdio else None
-        self.identity = self._life = life = _Life(process, stdio)
+        self._life = life = _Life(process, stdio)
         life.watch = asyncio.create_task(self._watch(life))
         if not is_stdio:
             await self._wait_until_listening(life.watch)
@@ -103,13 +105,13 @@ class Server:
     async def restart(self) -> None:
         """Kill it, and start it again as it was started."""
         async with self._restarting:
-            self.is_restarting = True
-            try:
-                await self._stop(Stop.KILL)
-                if not self._is_closed:
-                    await self.start()
-            finally:
-                self.is_restarting = False
+            await self._stop(Stop.KILL)
+            if not self._is_closed:
+                await self.start()
+
+    @property
+    def is_restarting(self) -> bool:
+        return self._restarting.locked()
 
     async def wait_for_restart(self) -> None:
         if self._restarting.locked():
