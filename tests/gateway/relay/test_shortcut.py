@@ -14,7 +14,7 @@ from socket import SO_LINGER, SOL_SOCKET
 import httptools
 import pytest
 
-from stateward.relay import listener
+from stateward.relay import http_outlet, listener
 from tests.gateway.relay.agents import MODERN, PATIENCE, rpc, said
 from tests.gateway.relay.rig import TRANSPORTS, until
 
@@ -262,3 +262,14 @@ async def test_a_fault_of_ours_is_answered_so_that_no_client_sends_the_call_agai
     assert responses == [(500, b"Internal Server Error")] * 2
     assert "a request could not be served" in caplog.text
     caplog.clear()
+
+
+@pytest.mark.parametrize("fields", ["", "X-New: 1\r\n"])
+async def test_a_quiet_stream_gets_comments_on_either_way(rig, monkeypatch, fields):
+    monkeypatch.setattr(http_outlet, "_KEEP_ALIVE_SECONDS", 0.02)
+    await rig.trial("stdio")
+    async with connected(rig) as client:
+        await client.write(post(call(1, "play", before=[rpc(method="notifications/message")], gate="gate"), fields))
+        await until(lambda: client.body.count(b": keep-alive\n\n") > 1)
+        rig.open_gate()
+        assert said(reply_in(await client.next())) == "played"
