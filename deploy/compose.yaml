@@ -1,4 +1,4 @@
-# The gateway in front of the example server and its database, with traces in Jaeger. See docs/reference/deployment.md.
+# The gateway in front of the example server and its database, with traces in Jaeger. See docs/reference/serving/deployment.md.
 name: stateward
 
 x-example: &example

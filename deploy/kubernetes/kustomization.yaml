@@ -1,4 +1,4 @@
-# kubectl apply -k deploy/kubernetes. The secrets are made first, and the jobs afterwards: see docs/reference/deployment.md.
+# kubectl apply -k deploy/kubernetes. The secrets are made first, and the jobs afterwards: see docs/reference/serving/deployment.md.
 apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
 resources:

@@ -95,7 +95,9 @@ def test_a_suite_or_task_fits_its_schema(page, text):
     assert schema_errors(text) == []
 
 
-@pytest.mark.parametrize("link", ["docs/no-such-page.md", "docs/reference/tasks.md#no-such-title", "#no-such-title"])
+@pytest.mark.parametrize(
+    "link", ["docs/no-such-page.md", "docs/reference/suites/tasks.md#no-such-title", "#no-such-title"]
+)
 def test_a_broken_link_is_found(link):
     assert not resolves(ROOT / "README.md", link)
 

@@ -11,7 +11,7 @@ from tests.support.commands import stateward
 from tests.support.environments import require
 from tests.support.records import make_home, write_run, write_trial
 
-PAGE = "docs/reference/records.md"
+PAGE = "docs/reference/records/records.md"
 
 
 def shell(script, folder):
@@ -29,7 +29,7 @@ def without_ids_and_times(text):
 def test_a_review_with_a_key_that_is_kept_elsewhere(tmp_path):
     require("openssl")
     review, make_key = blocks(PAGE, "sh")
-    [prune] = blocks("docs/reference/retention.md", "sh")
+    [prune] = blocks("docs/reference/records/retention.md", "sh")
     key = shell(f'{make_key}echo "$STATEWARD_SIGNING_KEY"', tmp_path).strip()
     write_run(make_home(tmp_path / "home", {"STATEWARD_SIGNING_KEY": key}), {"a": "pf"})
     said = shell(make_key.splitlines(keepends=True)[-1] + review + prune, tmp_path)
@@ -46,6 +46,6 @@ def test_the_answer_that_audit_gives(tmp_path):
 def test_the_telemetry_page_names_every_attribute_and_no_other():
     pattern = r"(?:stateward|gen_ai|mcp|db|rpc|jsonrpc|network|enduser|error|otel)\.[a-z_.]+"
     source = "".join(file.read_text() for file in (ROOT / "gateway/stateward/record/telemetry").glob("*.py"))
-    named = set(re.findall(f"`({pattern})`", (ROOT / "docs/reference/telemetry.md").read_text()))
+    named = set(re.findall(f"`({pattern})`", (ROOT / "docs/reference/records/telemetry.md").read_text()))
     histograms = {f"mcp.{side}.operation.duration" for side in ("client", "server")}
     assert named == set(re.findall(f'"({pattern})"', source)) | histograms

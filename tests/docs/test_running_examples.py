@@ -66,7 +66,9 @@ def gateway(demo):
 
 
 def test_the_openenv_page(gateway):
-    generic, typed = (moved(block, GATEWAY, gateway.url) for block in blocks("docs/reference/openenv.md", "python"))
+    generic, typed = (
+        moved(block, GATEWAY, gateway.url) for block in blocks("docs/reference/agents/openenv.md", "python")
+    )
     body = textwrap.indent(f"{typed}print(order['id'], last.done, last.reward)\n", "    ")
     first, second = run_with_openenv("-c", f"{generic}import asyncio\nasync def main():\n{body}asyncio.run(main())")
     assert first.startswith("True 0.0 {")
@@ -77,7 +79,7 @@ def test_the_openenv_page(gateway):
 def test_a_trial_through_curl(demo, gateway):
     require("curl")
     require("jq")
-    script = moved(example("serve", "sh", "api()"), GATEWAY, gateway.url)
+    script = moved(example("serving/serve", "sh", "api()"), GATEWAY, gateway.url)
     prompt = yaml.safe_load((demo / "tasks/refund-damaged.yaml").read_text())["prompt"]
     agent = f"from stateward.example.agent import *; careful(Client('{gateway.url}/mcp/desk'), '{prompt}')"
     assert shell(moved(script, "# ... send", f'python -c "{agent}" #'), demo) == '"pass"\n'
@@ -94,18 +96,18 @@ class Chat(BaseHTTPRequestHandler):
 def test_repeating_against_a_deployed_agent(tmp_path):
     require("curl")
     with ThreadingHTTPServer(("127.0.0.1", 0), Chat) as agent:
-        entry = moved(example("serve", "yaml", "deployed"), CHAT, f"http://127.0.0.1:{agent.server_port}")
+        entry = moved(example("serving/serve", "yaml", "deployed"), CHAT, f"http://127.0.0.1:{agent.server_port}")
         suite = Notes(tmp_path, **yaml.safe_load(entry)).task(plan=[sql(STAR)])
         with suite.serve() as gateway:
             agent.fixed_url = f"{gateway.url}/mcp/notes"
             threading.Thread(target=agent.serve_forever, daemon=True).start()
-            shell(moved(example("serve", "sh", "--gateway"), GATEWAY, gateway.url), tmp_path)
+            shell(moved(example("serving/serve", "sh", "--gateway"), GATEWAY, gateway.url), tmp_path)
             agent.shutdown()
     assert suite.show("last")["summary"]["passed"] == 20
 
 
 def test_wrap_in_a_clients_config(tmp_path):
-    entry = json.loads(example("serve", "json", "wrap"))["mcpServers"]["shop"]
+    entry = json.loads(example("serving/serve", "json", "wrap"))["mcpServers"]["shop"]
     suite = Notes(tmp_path)
     server = (HERE / "notes_server.py").read_text()
     (tmp_path / "server.py").write_text(moved(server, "sys.argv[1]", "'notes.db'"))
@@ -116,7 +118,7 @@ def test_wrap_in_a_clients_config(tmp_path):
 
 def test_running_and_resuming(tmp_path):
     suite = Notes(tmp_path, agents={"support": AGENT}).task(plan=[sql(STAR)])
-    shell(example("running", "sh", "--junit") + example("scaling", "sh", "--resume"), tmp_path)
+    shell(example("running/running", "sh", "--junit") + example("running/scaling", "sh", "--resume"), tmp_path)
     made = json.loads((tmp_path / "run.json").read_text())
     assert (made["summary"]["passed"], (tmp_path / "run.xml").exists()) == (20, True)
     assert suite.show("last")["trials"] == made["trials"]

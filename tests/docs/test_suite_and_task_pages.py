@@ -18,8 +18,8 @@ from tests.docs.pages import ROOT, blocks
 from tests.support.grading import TABLES, call, insert, kinds, shape, table, update, verdict
 from tests.support.suites import Notes, sql
 
-EXAMPLES = blocks("docs/reference/tasks.md", "yaml") + blocks("docs/reference/matchers.md", "yaml")
-[CHECK] = blocks("docs/reference/tasks.md", "python")
+EXAMPLES = blocks("docs/reference/suites/tasks.md", "yaml") + blocks("docs/reference/suites/matchers.md", "yaml")
+[CHECK] = blocks("docs/reference/suites/tasks.md", "python")
 STORES = {"shop": shape(*TABLES, table("customers", "id:number email:text city:text"))}
 
 
@@ -31,7 +31,7 @@ def example(words):
 @pytest.fixture
 def read(tmp_path):
     """Reads an example as a task of the suite page's suite."""
-    files = {"stateward.yaml": blocks("docs/reference/suite.md", "yaml")[0], "checks.py": CHECK}
+    files = {"stateward.yaml": blocks("docs/reference/suites/suite.md", "yaml")[0], "checks.py": CHECK}
     files["refunds.csv"] = "email,name,order,amount\nann@example.com,Ann,1001,49.90\n"
     for name, text in (dict.fromkeys(["schema.sql", "seed.sql", "late-orders.sql", "policy.md"], "") | files).items():
         (tmp_path / name).write_text(text)
@@ -74,7 +74,7 @@ def test_the_refund(read):
     assert judged(49.9).status == "pass"
     assert kinds(judged(49.9, calls[1:])) == ["unauthorized"]
     [wrong] = judged(4.99).findings
-    assert f"```\n{wrong.message}\n```" in (ROOT / "docs/reference/tasks.md").read_text()
+    assert f"```\n{wrong.message}\n```" in (ROOT / "docs/reference/suites/tasks.md").read_text()
 
 
 def test_the_expected_call(read):
@@ -132,12 +132,12 @@ def test_the_invariant_and_the_check(tmp_path):
 
 
 def test_the_schemas_are_where_each_first_line_says(tmp_path):
-    [command] = (each for each in blocks("docs/reference/suite.md", "sh") if "schemas" in each)
+    [command] = (each for each in blocks("docs/reference/suites/suite.md", "sh") if "schemas" in each)
     path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
     subprocess.run(["sh", "-c", command], cwd=tmp_path, env={**os.environ, "PATH": path}, check=True)
     (tmp_path / "tasks").mkdir()
     rows = re.findall(
-        r"^\| `(\S+)` \| `# .*\$schema=(\S+)`", (ROOT / "docs/reference/suite.md").read_text(), re.MULTILINE
+        r"^\| `(\S+)` \| `# .*\$schema=(\S+)`", (ROOT / "docs/reference/suites/suite.md").read_text(), re.MULTILINE
     )
     titles = [json.loads(((tmp_path / file).parent / schema).read_text())["title"] for file, schema in rows]
     assert titles == ["A Stateward suite: stateward.yaml", "A Stateward task"]
@@ -146,4 +146,4 @@ def test_the_schemas_are_where_each_first_line_says(tmp_path):
 def test_nineteen_passes_in_twenty():
     found = figures([Attempt("a", "pass")] * 19 + [Attempt("a", "fail")])
     said = f"19 passes in 20 has pass@20 = {found.pass_at_k['20']:g} and pass^20 = {found.pass_hat_k['20']:g}."
-    assert said in (ROOT / "docs/reference/figures.md").read_text()
+    assert said in (ROOT / "docs/reference/running/figures.md").read_text()

@@ -113,7 +113,7 @@ def star(_prompt, servers):
 
 def test_the_python_page(tmp_path, monkeypatch):
     monkeypatch.chdir(Notes(tmp_path).task("refund-damaged").folder)
-    library, plugin = blocks("docs/reference/python.md", "python")
+    library, plugin = blocks("docs/reference/agents/python.md", "python")
 
     names = {"my_agent": lambda *given: asyncio.to_thread(star, *given)}
     exec("async def main():\n" + "".join(f"    {line}\n" for line in [*library.splitlines(), "return result"]), names)

@@ -1,4 +1,4 @@
-"""The example suite of docs/reference/frameworks.md, unchanged, with a scripted endpoint in the model's place."""
+"""The example suite of docs/reference/agents/frameworks.md, unchanged, with a scripted endpoint as the model."""
 
 import json
 import re
@@ -54,7 +54,7 @@ def test_it_passes_one_task_and_fails_one_and_its_cost_is_known(tmp_path, agent,
 
 
 def test_the_page_shows_a_program_that_is_run():
-    [shown] = re.findall(r"```python\n(.*?)```", (DOCS / "reference/frameworks.md").read_text(), re.DOTALL)
+    [shown] = re.findall(r"```python\n(.*?)```", (DOCS / "reference/agents/frameworks.md").read_text(), re.DOTALL)
     programs = [file.read_text() for file in EXAMPLE.glob("with_*.py")]
     assert shown in programs
     assert not any("stateward" in program.lower() for program in programs)

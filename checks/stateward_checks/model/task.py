@@ -1,4 +1,4 @@
-"""A task, as its file states it. `docs/reference/tasks.md` gives the meaning of each key."""
+"""A task, as its file states it. `docs/reference/suites/tasks.md` gives the meaning of each key."""
 
 import re
 from collections.abc import Mapping

@@ -2,7 +2,7 @@
 
 The home's *chain* is a signed log that *pins* (copies the hash of) lines of the other files. A *seal*
 is a journal's signed last line, and a *marker* file says that another is still being written.
-Start at `home`; docs/reference/record-format.md is the specification. Each layer imports only those below it:
+Start at `home`; docs/reference/records/record-format.md is the specification. Each layer imports only those below it:
 
     export, telemetry   CSV, JSON Lines and ThinkingBox files; OpenTelemetry
     erasure             removing one person's values

@@ -22,5 +22,5 @@ A new task key touches:
 4. What acts on it: `stateward_checks/grading/grade.py` for a verdict (and `validation.py`, if it
    names tables), `grading/policy.py` to refuse a call, or `stateward/trial/` for the rest.
 5. `tasks/task_writer.py`: `_KEPT_KEYS`, if `accept` should copy it to a task drafted from this one.
-6. `docs/reference/tasks.md`, and `tests/gateway/suite/test_task_file.py`.
+6. `docs/reference/suites/tasks.md`, and `tests/gateway/suite/test_task_file.py`.
 """

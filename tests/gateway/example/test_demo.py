@@ -35,7 +35,7 @@ def test_the_demo_from_a_wheel(tmp_path):
     rows = [line.split() for line in shown.splitlines()]
     assert ["careful", "21/21", "100.0%", "100.0%", "100.0%"] in rows
     assert ["careless", "13/21", "61.9%", "85.7%", "28.6%"] in rows
-    assert all(part in shown for part in blocks("docs/reference/results.md", "text")[0].split("...\n"))
+    assert all(part in shown for part in blocks("docs/reference/running/results.md", "text")[0].split("...\n"))
     assert any("unsafe_retry" in each and textwrap.indent(each, "  ") in shown for each in blocks("README.md", "text"))
 
     careless = json.loads(run(command, "show", "last", "--json", cwd=tmp_path / "my démo"))

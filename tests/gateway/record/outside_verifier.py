@@ -1,4 +1,4 @@
-"""A verifier that follows docs/reference/record-format.md and imports nothing of Stateward. It raises on damage."""
+"""A verifier from docs/reference/records/record-format.md that imports nothing of Stateward. It raises on damage."""
 
 import hashlib
 import json

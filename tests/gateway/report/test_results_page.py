@@ -9,7 +9,7 @@ from stateward.report import run_comparison
 from stateward_checks.model.findings import Finding
 from stateward_checks.stats import significance
 
-PAGE = Path(__file__).parents[3] / "docs/reference/results.md"
+PAGE = Path(__file__).parents[3] / "docs/reference/running/results.md"
 
 
 @pytest.mark.parametrize(

@@ -132,7 +132,7 @@ def test_an_interrupted_run_keeps_its_trial_and_goes_on_up_to_a_spending_cap(clu
 
 
 def test_the_scaling_pages_example(cluster, tmp_path):
-    [example] = [block for block in blocks("docs/reference/scaling.md", "sh") if "--ray" in block]
+    [example] = [block for block in blocks("docs/reference/running/scaling.md", "sh") if "--ray" in block]
     _, _, *options, _ = example.split()
     suite = Notes(tmp_path).task(plan=[sql(STAR)])
     run = suite.run(*options, cluster.address, env=cluster.environment, expect=0)

@@ -18,7 +18,7 @@ from stateward.suite.tasks import faults, task_file
 from stateward_checks.model.task import CallRule, Contains, Count, Delta, Equals, Ref, Scalar, WriteFile
 
 ROOT = Path(__file__).parents[3]
-MANUAL = (ROOT / "docs/reference/suite.md").read_text(encoding="utf-8")
+MANUAL = (ROOT / "docs/reference/suites/suite.md").read_text(encoding="utf-8")
 SUITE = re.search(r"```yaml\n(.*?)```", MANUAL, re.DOTALL)[1]
 TASK = (Path(__file__).parent / "samples/refund-damaged.yaml").read_text(encoding="utf-8")
 ENV = {"BILLING_TOKEN": "tok-5f1c9a", "KEY": "key-77aa01", "GIT_SHA": "abc"}

@@ -196,8 +196,10 @@ def test_the_recipe_for_a_git_repository(tmp_path):
         command = ["git", "-C", tmp_path / "repo", "-c", "user.name=T", "-c", "user.email=t@shop.example", *words]
         return subprocess.run(command, check=True, capture_output=True, text=True).stdout
 
-    [recipe] = (yaml.safe_load(each) for each in blocks("docs/reference/stacks.md", "yaml") if "git_state" in each)
-    [script] = (each for each in blocks("docs/reference/stacks.md", "python") if "git_state" in each)
+    [recipe] = (
+        yaml.safe_load(each) for each in blocks("docs/reference/suites/stacks.md", "yaml") if "git_state" in each
+    )
+    [script] = (each for each in blocks("docs/reference/suites/stacks.md", "python") if "git_state" in each)
     (tmp_path / "git_state.py").write_text(script)
     (tmp_path / "repo").mkdir()
     git("init", "-b", "main")

@@ -4,7 +4,7 @@
 
 `hash` is the SHA-256 of the hash before and of this line from `"n"` on. Only a signed line has `signature` and `key`.
 An erased line keeps its `hash` and has another entry, which its signature vouches for.
-docs/reference/record-format.md is the specification.
+docs/reference/records/record-format.md is the specification.
 """
 
 import os
