@@ -29,7 +29,7 @@ def without_ids_and_times(text):
 def test_a_review_with_a_key_that_is_kept_elsewhere(tmp_path):
     require("openssl")
     review, make_key = blocks(PAGE, "sh")
-    [prune] = blocks("docs/reference/records/retention.md", "sh")
+    [prune] = blocks("docs/reference/records/privacy.md", "sh")
     key = shell(f'{make_key}echo "$STATEWARD_SIGNING_KEY"', tmp_path).strip()
     write_run(make_home(tmp_path / "home", {"STATEWARD_SIGNING_KEY": key}), {"a": "pf"})
     said = shell(make_key.splitlines(keepends=True)[-1] + review + prune, tmp_path)

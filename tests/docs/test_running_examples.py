@@ -118,7 +118,7 @@ def test_wrap_in_a_clients_config(tmp_path):
 
 def test_running_and_resuming(tmp_path):
     suite = Notes(tmp_path, agents={"support": AGENT}).task(plan=[sql(STAR)])
-    shell(example("running/running", "sh", "--junit") + example("running/scaling", "sh", "--resume"), tmp_path)
+    shell(example("running/running", "sh", "--junit") + example("running/running", "sh", "--resume"), tmp_path)
     made = json.loads((tmp_path / "run.json").read_text())
     assert (made["summary"]["passed"], (tmp_path / "run.xml").exists()) == (20, True)
     assert suite.show("last")["trials"] == made["trials"]

@@ -131,8 +131,8 @@ def test_an_interrupted_run_keeps_its_trial_and_goes_on_up_to_a_spending_cap(clu
     suite.command("verify")
 
 
-def test_the_scaling_pages_example(cluster, tmp_path):
-    [example] = [block for block in blocks("docs/reference/running/scaling.md", "sh") if "--ray" in block]
+def test_the_ray_pages_example(cluster, tmp_path):
+    [example] = [block for block in blocks("docs/reference/running/ray.md", "sh") if "--ray" in block]
     _, _, *options, _ = example.split()
     suite = Notes(tmp_path).task(plan=[sql(STAR)])
     run = suite.run(*options, cluster.address, env=cluster.environment, expect=0)
