@@ -157,3 +157,61 @@ def test_restore_refuses_a_foreign_table_that_takes_writes(deployment, deployed)
         deployed.store(isolation="restore")
     for settings in ({"foreign_writes": True}, {"exclude": ("parts",)}):
         deployed.store(isolation="restore", **settings)
+
+
+@on("pg13", "pg18")
+def test_a_materialized_view_reads_through_dblink_and_cannot_write(deployment, deployed):
+    far, (granter, _) = f"$c${link(deployment)}$c$", deployment.database.role()
+    deployment.execute(f"""
+        CREATE EXTENSION dblink; GRANT EXECUTE ON FUNCTION dblink(text, text) TO {granter} WITH GRANT OPTION;
+        SET ROLE {granter}; GRANT EXECUTE ON FUNCTION dblink(text, text) TO pg_monitor; RESET ROLE;
+        CREATE MATERIALIZED VIEW seen AS SELECT * FROM dblink({far}, 'TABLE ledger') AS t(n int);
+        CREATE MATERIALIZED VIEW taken AS SELECT * FROM dblink({far}, 'DELETE FROM ledger RETURNING n') AS t(n int)
+            WITH NO DATA
+    """)
+    session = deployed.begin(deployed.store())
+    url = session.address["url"]
+    execute(url, "REFRESH MATERIALIZED VIEW seen")
+    assert (execute(url, "TABLE seen"), list(session.capture(final=True))) == ([(1,)], [])
+    with pytest.raises(psycopg.errors.ReadOnlySqlTransaction):
+        execute(url, "REFRESH MATERIALIZED VIEW taken")
+    assert deployment.execute("TABLE ledger") == [(1,)]
+    with pytest.raises(StoreError, match="tried to write to another database"):
+        list(session.capture(final=True))
+
+
+@on("pg18")
+@pytest.mark.parametrize(
+    "write",
+    [
+        "DELETE FROM far_ledger",
+        "BEGIN PERFORM dblink_exec({far}, 'DELETE FROM public.ledger'); EXCEPTION WHEN OTHERS THEN NULL; END",
+    ],
+    ids=["foreign table", "dblink, hiding the failure"],
+)
+def test_loading_a_dump_writes_to_no_other_database(deployment, deployed, write):
+    deployment.execute(f"""
+        CREATE EXTENSION dblink; {foreign_table(deployment)};
+        CREATE FUNCTION take() RETURNS int LANGUAGE plpgsql SET search_path = public AS
+            $$ BEGIN {write.format(far=f"$c${link(deployment)}$c$")}; RETURN 1; END $$;
+        CREATE MATERIALIZED VIEW taken AS SELECT take()
+    """)
+    deployment.execute("INSERT INTO ledger VALUES (2)")
+    refusal = r"`REFRESH MATERIALIZED VIEW public\.taken` tried to write to another database.*foreign_writes: true"
+    with psycopg.connect(deployment.url):
+        with pytest.raises(StoreError, match=refusal):
+            deployed.store()
+        deployed.store(exclude=("taken",))
+    assert deployment.execute("TABLE ledger") == [(2,)]
+
+
+@on("pg18")
+def test_a_setup_that_the_guard_cannot_cover_or_had_to_stop_is_refused(deployment, deployed):
+    far, extension = f"$c${link(deployment)}$c$", "CREATE EXTENSION IF NOT EXISTS dblink"
+    view = Sql(f"{extension}; CREATE MATERIALIZED VIEW m AS SELECT * FROM dblink({far}, 'TABLE ledger') AS t(n int)")
+    with pytest.raises(StoreError, match=r"dblink in `public\.m`.*earlier `setup` script"):
+        deployed.store(setup=(view,))
+    deployed.store(setup=(Sql(extension), view))
+    hidden = Sql(f"DO $$ BEGIN PERFORM dblink_exec({far}, 'DELETE FROM ledger'); EXCEPTION WHEN OTHERS THEN END $$")
+    with pytest.raises(StoreError, match="`setup` tried to write to another database"):
+        deployed.store(setup=(Sql(extension), hidden))

@@ -85,20 +85,21 @@ class Copies:
             list(statements_of(sql))  # Refuse a bad dump before spending time on a copy.
         with self.server.wrap_errors(f"copy the database `{self.server.database}`"):
             self._databases.claim()
-            template = copy_source(self.server, self._databases, self.scratch, foreign_writes=self.spec.foreign_writes)
+            guard = None if self.spec.foreign_writes else self.guard
+            template = copy_source(self.server, self._databases, self.scratch, guard)
             name, self.lacks = template.name, template.lacks
             with contextlib.closing(self._databases.connect(name)) as connection:
                 if own_schema.exists(connection):  # A trial of another suite may have created it in the source.
                     with self._without_trace(connection):
                         own_schema.drop(connection)
-                if self.spec.setup:
-                    self.recipe = recipe_digest(outline(connection), self.spec.setup)
                 self._check_lacks(connection)
                 guard_schema = self.guard(connection)
+                if self.spec.setup:
+                    self.recipe = recipe_digest(outline(connection), self.spec.setup)
             for sql in self.spec.setup:
                 run_script(self.server, name, sql)
                 with contextlib.closing(self._databases.connect(name)) as connection:
-                    guard_schema = self.guard(connection) or guard_schema
+                    guard_schema = self.guard_after_setup(connection)
             self._folder = Path(tempfile.mkdtemp(prefix="postgres-", dir=self.scratch))
             with contextlib.closing(self._databases.connect(name)) as connection:
                 self._connection_limit = int(int(value(connection, "SHOW max_connections")) * CONNECTION_SHARE)
@@ -124,14 +125,23 @@ class Copies:
         return Copy(name, template.baseline, template.guard_schema)
 
     def guard(self, connection: Connection) -> str | None:
-        """Close any new way to write to another database. Return the guard's schema if there was one."""
-        if self.spec.foreign_writes or not foreign.needs_guard(connection):
+        """Close any new way to write to another database. Return the guard's schema, if it has one."""
+        if self.spec.foreign_writes:
             return None
-        for problem, remedy in foreign.problems(connection):
-            raise self.server.error(f"{problem}; {remedy}")
-        with self._without_trace(connection):
-            schema = _our_schema(connection)
-            foreign.guard(connection, schema)
+        if foreign.needs_guard(connection):
+            for problem, remedy in foreign.problems(connection):
+                raise self.server.error(f"{problem}; {remedy}")
+            with self._without_trace(connection):
+                foreign.guard(connection, _our_schema(connection))
+        return foreign.guard_schema(connection)
+
+    def guard_after_setup(self, connection: Connection) -> str | None:
+        """A script may have caught the guard's error, which would then be taken for a trial's."""
+        schema = self.guard(connection)
+        if schema and foreign.was_refused(connection, schema):
+            raise self.server.error(
+                f"`setup` tried to write to another database, which was stopped; avoid that write, or {foreign.ALLOW}"
+            )
         return schema
 
     @contextlib.contextmanager
@@ -298,7 +308,7 @@ class CopySession(DatabaseSession):
         super()._run_script(script)
         copy = self._open_copy()
         with self._server.wrap_errors("guard the copy"), self._connected() as connection:
-            copy.guard_schema = self._copies.guard(connection) or copy.guard_schema
+            copy.guard_schema = self._copies.guard_after_setup(connection)
 
     def _connected(self) -> contextlib.AbstractContextManager[Connection]:
         return self._copies.connected(self._open_copy())

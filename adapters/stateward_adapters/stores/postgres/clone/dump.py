@@ -2,13 +2,16 @@
 
 pg_restore only prints the SQL. Its own loading stops at the first statement that fails, or goes past all of them.
 We go past only those that leave the tables as they are in the source, and list what the copy then lacks.
+
+Loading runs the user's functions, in checks, indexes and materialized views. So the guard against foreign writes is in
+place before the first row.
 """
 
 import contextlib
 import itertools
 import re
 import subprocess
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -16,6 +19,7 @@ import psycopg
 from psycopg import errors
 
 from stateward_adapters.stores.postgres.catalog.search_path import execute_with_path, set_path
+from stateward_adapters.stores.postgres.clone import foreign
 from stateward_adapters.stores.postgres.clone.programs import Programs
 from stateward_adapters.stores.postgres.server import Connection, cause
 from stateward_adapters.stores.postgres.suite_sql import statements_of
@@ -34,10 +38,24 @@ _FOREIGN_KEY = re.compile(rf"ALTER TABLE [^\n]*\n +ADD CONSTRAINT ({_NAME}) FORE
 _OWNER_OR_COMMENT = re.compile(rf"COMMENT ON |ALTER [^\n]* OWNER TO {_NAME};$")
 _GRANT = re.compile(r"GRANT |REVOKE |ALTER DEFAULT PRIVILEGES |SECURITY LABEL |SET SESSION AUTHORIZATION ")
 _INHERITED_NOT_NULL = re.compile(rf",?\n    NOT NULL ({_NAME}?)(?=,?\n)")
+_CREATES_DBLINK = re.compile(r"CREATE EXTENSION IF NOT EXISTS dblink ")
+_GRANT_ON_DBLINK = re.compile(rf"^((?:GRANT|REVOKE) [A-Z ]+ ON FUNCTION {_NAME}\.)dblink\(")
+
+Guard = Callable[[Connection], object]
+"""Closes the ways to write to another database that have appeared since it was last called."""
 
 
 class LoadError(Exception):
     """The copy would differ from the source in a way that could change a verdict."""
+
+    remedy = "use a role that may create that, `exclude` its table, or use `isolation: restore`"
+
+
+class ForeignWriteError(LoadError):
+    remedy = f"`exclude` that view or table, or {foreign.ALLOW}"
+
+    def __init__(self, statement: str) -> None:
+        super().__init__(f"`{_first_line(statement)}` tried to write to another database, which was stopped")
 
 
 @dataclass(frozen=True, slots=True)
@@ -51,14 +69,17 @@ class Dump:
 
 
 class Loader:
-    def __init__(self, connection: Connection, dump: Dump) -> None:
+    def __init__(self, connection: Connection, dump: Dump, guard: Guard | None) -> None:
         self._connection, self._programs, self._file = connection, dump.programs, dump.file
         self._lacks, self._search_path = list(dump.lacks), dump.search_path
+        self._guard = guard
+        self._guard_schema: str | None = None
 
     def load(self, options: Sequence[str]) -> tuple[str, ...]:
         """Load the dump with these options of pg_restore, and name what the copy lacks."""
         with self._section("pre-data", options) as lines:
             self._run_script(b"".join(lines))
+        self._apply_guard()
         with self._section("data", options) as lines:
             self._load_data(lines)
         with self._section("post-data", options) as lines:
@@ -87,9 +108,25 @@ class Loader:
             for text in _before_version_18(statement.text) if is_older else [statement.text]:
                 with self._tolerating(text):
                     self._execute(text)
+            if _CREATES_DBLINK.match(statement.text):
+                self._apply_guard()  # Before a materialized view or a rule can hold on to the unguarded function.
+
+    def _apply_guard(self) -> None:
+        if self._guard:
+            self._guard(self._connection)
+            self._guard_schema = foreign.guard_schema(self._connection)
+
+    def _require_no_foreign_write(self, statement: str) -> None:
+        """The statement may have caught the guard's error, and succeeded."""
+        if _GRANT.match(statement):  # It calls no function, and may run as a role that cannot ask the guard.
+            return
+        if self._guard_schema and foreign.was_refused(self._connection, self._guard_schema):
+            raise ForeignWriteError(statement)
 
     def _execute(self, statement: str) -> None:
         """Try the empty path first: under the user's, a name in the dump could mean another function or operator."""
+        if self._guard_schema:
+            statement = _GRANT_ON_DBLINK.sub(r"\1stateward_dblink(", statement)  # The guard has renamed it.
         try:
             self._connection.execute(statement.encode())
         except _UNDEFINED:
@@ -130,13 +167,15 @@ class Loader:
         except psycopg.Error as error:
             if self._connection.broken or (error.sqlstate or "08").startswith(_NOT_THE_STATEMENTS_FAULT):
                 raise
+            self._require_no_foreign_write(statement)
             lacking = self._lacking(statement, error)
             if lacking is None:
-                first_line = statement.partition("\n")[0].rstrip(" (;")[:120]
                 lacks = f" (the copy lacks {', '.join(self._lacks)})" if self._lacks else ""
-                raise LoadError(f"`{first_line}` failed: {cause(error)}{lacks}") from error
+                raise LoadError(f"`{_first_line(statement)}` failed: {cause(error)}{lacks}") from error
             if lacking and lacking not in self._lacks:
                 self._lacks.append(lacking)
+        else:
+            self._require_no_foreign_write(statement)
 
     def _lacking(self, statement: str, error: psycopg.Error) -> str | None:
         """Name what the copy lacks without this statement: "" if that is nothing more, None if it is too much."""
@@ -156,6 +195,10 @@ class Loader:
         if statement.startswith(("COPY ", "SELECT pg_catalog.setval(")) and follows_from_a_lack:
             return ""
         return None
+
+
+def _first_line(statement: str) -> str:
+    return statement.partition("\n")[0].rstrip(" (;")[:120]
 
 
 def _before_version_18(statement: str) -> list[str]:

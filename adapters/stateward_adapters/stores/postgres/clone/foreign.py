@@ -44,13 +44,13 @@ _DBLINK_USERS = f"""
                          pg_identify_object(classid, objid, 0)
     WHERE probin ~ 'dblink' AND deptype = 'n' AND classid <> 'pg_foreign_data_wrapper'::regclass
 """
-# These hold the original function by its oid, so the guard cannot come between. A view can be bound anew, and a
-# materialized one runs its query only when it is refreshed.
+# These hold the original function by its oid, so the guard cannot come between. Only a plain view can be bound anew.
 _BOUND_TO_DBLINK = """
-    SELECT identity FROM pg_depend JOIN pg_proc p ON (refclassid, refobjid) = (p.tableoid, p.oid),
-                         pg_identify_object(classid, objid, 0)
-    WHERE prosrc = 'dblink_record' AND deptype = 'n'
-      AND (classid, objid) NOT IN (SELECT tableoid, oid FROM pg_rewrite WHERE rulename = '_RETURN')
+    SELECT coalesce(view.oid::regclass::text, identity)
+    FROM pg_depend JOIN pg_proc p ON (refclassid, refobjid) = (p.tableoid, p.oid)
+    LEFT JOIN pg_rewrite r ON (classid, objid) = (r.tableoid, r.oid) AND rulename = '_RETURN'
+    LEFT JOIN pg_class view ON view.oid = ev_class, pg_identify_object(classid, objid, 0)
+    WHERE prosrc = 'dblink_record' AND deptype = 'n' AND view.relkind IS DISTINCT FROM 'v'
 """
 _REBIND_VIEWS = """
     SELECT DISTINCT format('CREATE OR REPLACE VIEW %s %s AS %s', c.oid::regclass,
@@ -59,6 +59,7 @@ _REBIND_VIEWS = """
     JOIN pg_rewrite r ON (classid, objid) = (r.tableoid, r.oid) JOIN pg_class c ON c.oid = ev_class
     WHERE prosrc = 'dblink_record' AND relkind = 'v'
 """
+_GUARD_SCHEMA = "SELECT relnamespace::regnamespace::text FROM pg_class WHERE relname = 'stateward_foreign_writes'"
 _OBJECTS = """
     CREATE SEQUENCE IF NOT EXISTS {s}.stateward_foreign_writes;
     CREATE OR REPLACE FUNCTION {s}.stateward_refuse(way text) RETURNS void
@@ -89,6 +90,17 @@ def has_unguardable_dblink(connection: Connection) -> bool:
     return has_dblink(connection) and not is_superuser(connection)
 
 
+def why_dblink_needs_a_dump(connection: Connection) -> str | None:
+    """Complete the sentence "the source ...", if dblink cannot be guarded in a finished copy.
+
+    A dump leaves out an extension that the role may not create, and is guarded before anything can hold on to dblink.
+    """
+    if has_unguardable_dblink(connection):
+        return "has dblink, which the role cannot guard"
+    name = value(connection, _BOUND_TO_DBLINK)
+    return f"calls dblink in `{name}`" if name else None
+
+
 def dblink_user(connection: Connection) -> str | None:
     """Name a function or another object that calls dblink, if there is one."""
     name: str | None = value(connection, _DBLINK_USERS)
@@ -110,7 +122,7 @@ def problems(connection: Connection) -> Iterator[tuple[str, str]]:
     elif has_dblink(connection):
         for (name,) in connection.execute(_BOUND_TO_DBLINK).fetchall():
             problem = f"a copy could write through dblink in `{name}`, which holds on to the unguarded function"
-            yield problem, f"call dblink from a function whose body is a string, or {ALLOW}"
+            yield problem, f"create the extension in the source or in an earlier `setup` script, or {ALLOW}"
 
 
 def guard(connection: Connection, schema: str) -> None:
@@ -135,6 +147,11 @@ def guard(connection: Connection, schema: str) -> None:
         statements.append(script.format(s=schema, d=dblink, d_text=literal(dblink)))
         statements += [statement for (statement,) in connection.execute(_REBIND_VIEWS)]
     execute_with_path(connection, user_search_path(connection), ";\n".join(statements))  # An event trigger may fire.
+
+
+def guard_schema(connection: Connection) -> str | None:
+    schema: str | None = value(connection, _GUARD_SCHEMA)
+    return schema
 
 
 def was_refused(connection: Connection, schema: str) -> bool:

@@ -12,7 +12,7 @@ from stateward_adapters.stores.postgres import pooler
 from stateward_adapters.stores.postgres.catalog.search_path import user_search_path
 from stateward_adapters.stores.postgres.clone import foreign
 from stateward_adapters.stores.postgres.clone.databases import Databases
-from stateward_adapters.stores.postgres.clone.dump import Dump, Loader, LoadError
+from stateward_adapters.stores.postgres.clone.dump import Dump, Guard, Loader, LoadError
 from stateward_adapters.stores.postgres.clone.programs import Programs, find_programs, missing_programs, run_dump
 from stateward_adapters.stores.postgres.exclusion import EXCLUDED
 from stateward_adapters.stores.postgres.server import Connection, Server, identifier, is_pooled, literal, value
@@ -68,7 +68,8 @@ def why_not_a_template(connection: Connection, source: str) -> str | None:
     return reason
 
 
-def copy_source(server: Server, databases: Databases, scratch: Path, *, foreign_writes: bool) -> Template:
+def copy_source(server: Server, databases: Databases, scratch: Path, guard: Guard | None) -> Template:
+    """`guard` is None if the suite allows foreign writes. A template that is not from a dump still needs it."""
     source, name = server.database, None
     with databases.admin_connection() as connection:
         _check_access(server, connection)
@@ -79,11 +80,10 @@ def copy_source(server: Server, databases: Databases, scratch: Path, *, foreign_
         version, options = connection.info.server_version, _empty_like(connection, source)
     if name:
         with contextlib.closing(databases.connect(name)) as connection:
-            if foreign_writes or not foreign.has_unguardable_dblink(connection):
-                return Template(name)
-        # A dump leaves out an extension that the role may not create.
+            reason = foreign.why_dblink_needs_a_dump(connection) if guard else None
+        if reason is None:
+            return Template(name)
         databases.drop(name)
-        reason = "has dblink, which the role cannot guard"
     programs = find_programs(version)
     if programs is None:
         problem, remedy = missing_programs(version)
@@ -98,22 +98,19 @@ def copy_source(server: Server, databases: Databases, scratch: Path, *, foreign_
             file = Path(folder, "source.dump")
             _dump(server, programs, file, left_out)
             try:
-                return _load(databases, Dump(programs, file, _describe(left_out), search_path), options, source)
+                return _load(databases, Dump(programs, file, _describe(left_out), search_path), options, source, guard)
             except LoadError as error:
                 failure = error
-    raise server.error(
-        f"cannot load a dump of `{source}`: {failure}; use a role that may create that, `exclude` its table, "
-        "or use `isolation: restore`"
-    )
+    raise server.error(f"cannot load a dump of `{source}`: {failure}; {failure.remedy}")
 
 
-def _load(databases: Databases, dump: Dump, create_options: str, source: str) -> Template:
+def _load(databases: Databases, dump: Dump, create_options: str, source: str, guard: Guard | None) -> Template:
     def attempt(*options: str) -> Template:
         with databases.admin_connection() as connection:
             name = databases.create(connection, create_options, like=source)
         try:
             with contextlib.closing(databases.connect(name)) as connection:
-                return Template(name, Loader(connection, dump).load(options))
+                return Template(name, Loader(connection, dump, guard).load(options))
         except LoadError:
             databases.drop(name)
             raise
