@@ -205,18 +205,20 @@ def test_random_trials_on_a_random_schema_agree_with_pg_dump(postgres, name, see
     assert "restored" in list(outcomes(name, seed, mode))
 
 
-def test_the_proof_takes_back_every_sequence_that_it_drew_from(postgres, bench):
-    postgres.execute("""
-        CREATE SEQUENCE a; CREATE SEQUENCE b;
-        CREATE TABLE t (n int CHECK (nextval('a') > 0 AND nextval('b') > 0)); INSERT INTO t VALUES (1)
+@on("pg13-owner", "pg18")
+def test_the_proof_takes_back_every_sequence_that_it_drew_from(deployment, deployed):
+    deployment.execute("""
+        CREATE SEQUENCE a; CREATE SEQUENCE "b%" INCREMENT -3 CACHE 2; CREATE SEQUENCE unused;
+        CREATE TABLE t (n int CHECK (nextval('a') > 0 AND nextval('"b%"') < 0));
+        INSERT INTO t SELECT generate_series(1, 5); SELECT setval('a', 7, false)
     """)
-    before = postgres.dump()
-    assert "problem" not in {each.level for each in bench.unprepared(isolation="restore").diagnose()}
-    assert postgres.dump() == before
+    before = deployment.database.dump()
+    assert "problem" not in {each.level for each in deployed.unprepared(isolation="restore").diagnose()}
+    assert deployment.database.dump() == before
 
 
-@pytest.mark.parametrize("commits", [True, False])
-def test_the_proof_never_takes_back_an_id_that_a_colleague_drew(postgres, bench, monkeypatch, commits):
+@pytest.mark.parametrize("draw", ["INSERT INTO orders DEFAULT VALUES RETURNING id", "SELECT nextval('orders_id_seq')"])
+def test_the_proof_never_takes_back_an_id_that_a_colleague_drew(postgres, bench, monkeypatch, draw):
     postgres.execute("""
         CREATE TABLE t (n int); INSERT INTO t VALUES (1); CREATE TABLE orders (id serial PRIMARY KEY);
         ALTER TABLE t ADD CHECK (nextval('orders_id_seq') > 0)
@@ -224,10 +226,10 @@ def test_the_proof_never_takes_back_an_id_that_a_colleague_drew(postgres, bench,
     attempt_write, drawn = proof.attempt_write, []
 
     def after_a_colleague(*arguments):
-        drawn.extend(colleague.execute("INSERT INTO orders DEFAULT VALUES RETURNING id").fetchone())
+        drawn.extend(colleague.execute(draw).fetchone())
         return attempt_write(*arguments)
 
     monkeypatch.setattr(proof, "attempt_write", after_a_colleague)
-    with postgres.connect(autocommit=commits) as colleague:
+    with postgres.connect() as colleague:
         list(bench.unprepared(isolation="restore").diagnose())
     assert postgres.execute("SELECT nextval('orders_id_seq')")[0][0] > max(drawn)

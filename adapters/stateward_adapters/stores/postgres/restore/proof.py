@@ -16,9 +16,10 @@ from stateward_adapters.stores.postgres.catalog.objects import SchemaObjects, re
 from stateward_adapters.stores.postgres.catalog.search_path import set_path
 from stateward_adapters.stores.postgres.catalog.tables import Catalog, Layout, Relation, read_lines
 from stateward_adapters.stores.postgres.exclusion import or_exclude
+from stateward_adapters.stores.postgres.restore.draws import rolled_back
 from stateward_adapters.stores.postgres.restore.rows import attempt_write, rewrite_rows, without_user_triggers
 from stateward_adapters.stores.postgres.restore.schema import SchemaRestorer, is_fatal
-from stateward_adapters.stores.postgres.server import Connection, Server, cause, literal, value
+from stateward_adapters.stores.postgres.server import Connection, Server, cause, value
 
 SAMPLE_ROWS = 20
 TABLES_AT_ONCE = 10
@@ -52,21 +53,7 @@ _IS_DROPPABLE = """
     SELECT FROM pg_constraint JOIN pg_type t ON t.oid = contypid
     WHERE conname = %s AND NOT convalidated AND pg_has_role(typowner, 'USAGE')
 """
-_TABLES_OF_SEQUENCE = """
-    SELECT oid::regclass::text FROM pg_class WHERE relkind IN ('r', 'p') AND oid IN (
-        SELECT refobjid FROM pg_depend WHERE (classid, objid) = ('pg_class'::regclass, %(name)s::regclass)
-        UNION SELECT adrelid FROM pg_depend JOIN pg_attrdef d ON (classid, objid) = (d.tableoid, d.oid)
-        WHERE (refclassid, refobjid) = ('pg_class'::regclass, %(name)s::regclass)
-    ) ORDER BY oid
-"""
 _IS_WRITTEN = "SELECT FROM pg_locks WHERE pid = pg_backend_pid() AND relation = %s AND mode = 'RowExclusiveLock'"
-_IN_DOUBT = (
-    psycopg.errors.ObjectNotInPrerequisiteState,  # We have not drawn from the sequence.
-    psycopg.errors.InsufficientPrivilege,
-    psycopg.errors.LockNotAvailable,
-    psycopg.errors.DeadlockDetected,
-    psycopg.errors.QueryCanceled,
-)
 
 logger = logging.getLogger(__name__)
 
@@ -100,7 +87,7 @@ class UndoTrial:
         """The tables that another connection's lock kept us from trying."""
         self._connection, self._catalog, self._path = connection, catalog, catalog.search_path
         self._event_triggers = event_triggers(connection)
-        self._sequences = list(read_sequences(connection))
+        self._has_sequences = bool(read_sequences(connection))
 
     def problems(self) -> Iterator[tuple[str, str]]:
         """Yield each table that could not be restored and why, with the remedy."""
@@ -162,41 +149,9 @@ class UndoTrial:
 
     @contextlib.contextmanager
     def _rolled_back(self) -> Iterator[None]:
-        """Also take back the sequence values that the user's functions drew, which a rollback does not."""
-        connection = self._connection
-        oldest_writer = value(connection, "SELECT xid(pg_snapshot_xmin(pg_current_snapshot()))::text")
-        before = read_sequences(connection) if self._sequences else {}
-        try:
-            with connection.transaction(force_rollback=True):
-                connection.execute(BRIEF_LOCK)
-                yield
-        finally:
-            after = read_sequences(connection) if before and not connection.closed else {}
-            for name in after.keys() & before.keys():
-                if after[name] != before[name]:
-                    self._take_back(name, *before[name], oldest_writer)
-            if after != before and not connection.closed:
-                connection.execute("DISCARD SEQUENCES")  # Last, since `_take_back` needs each `currval`.
-
-    def _take_back(self, sequence: str, last: int, called: bool, oldest_writer: str) -> None:
-        """Reset a sequence, unless somebody else may have drawn from it: a gap is harmless, and a repeated id is not.
-
-        This connection must have drawn its latest value, and the tables that it feeds must have no new row.
-        """
-        connection, name = self._connection, literal(sequence)
-        cached = f"(SELECT seqincrement * (seqcache - 1) FROM pg_sequence WHERE seqrelid = {name}::regclass)"
-        is_ours = f"abs(last_value - currval({name})) <= abs({cached})"
-        with contextlib.suppress(*_IN_DOUBT), connection.transaction():
-            if not value(connection, f"SELECT {is_ours} FROM {sequence}"):
-                return
-            tables = [table for (table,) in connection.execute(_TABLES_OF_SEQUENCE, {"name": sequence})]
-            connection.execute(f"{BRIEF_LOCK}; SET LOCAL statement_timeout = '5s'; {set_path(self._path)}")
-            for table in tables:
-                connection.execute(f"LOCK TABLE {table} IN SHARE MODE")
-                is_new = f"pg_catalog.age(xmin) <= pg_catalog.age('{oldest_writer}'::xid)"
-                if value(connection, f"SELECT true FROM {table} WHERE {is_new} LIMIT 1"):
-                    return
-            connection.execute(f"SELECT pg_catalog.setval({name}, {last}, {called}) FROM {sequence} WHERE {is_ours}")
+        with rolled_back(self._connection, has_sequences=self._has_sequences):
+            self._connection.execute(BRIEF_LOCK)
+            yield
 
     def _remedy(self, layout: Layout, error: psycopg.Error) -> str:
         other = or_exclude([layout.table]).replace("if that cannot be granted, ", "use `isolation: clone`, or ")
