@@ -59,7 +59,10 @@ def test_a_mention_reads_only_the_journals_that_have_it(home, index, monkeypatch
     assert read == {trials[3]}
 
 
-def test_the_work_of_finding_a_mention_does_not_grow_with_the_home(home, index):
+@pytest.mark.parametrize(("value", "limit", "count"), [("503", None, 4), ("delivered", 2, 2)])
+def test_the_work_of_finding_a_mention_does_not_grow_with_the_home(home, index, value, limit, count):
+    home.keys.redaction_key()  # A word is then looked for as its digest too.
+
     def steps_after(orders):
         for order in orders:
             write_trial(home, order=order, response=None)
@@ -71,13 +74,14 @@ def test_the_work_of_finding_a_mention_does_not_grow_with_the_home(home, index):
         index.refresh()
         event.listen(Pool, "checkout", count_steps)
         try:
-            assert len(mentioning(index, "503")) == 4
+            audit = index.audit(Query(mentions=value), limit=limit)
+            assert len(audit.calls + audit.changes) == count
         finally:
             event.remove(Pool, "checkout", count_steps)
             index.close()
         return len(steps)
 
-    assert 0 < steps_after(range(500, 505)) == steps_after(range(505, 550))
+    assert 0 < steps_after(range(500, 508)) == steps_after(range(508, 530))
 
 
 def test_every_call_is_listed_on_request(home, index):
@@ -152,12 +156,15 @@ def test_copies_without_a_transaction_are_merged_only_if_their_captures_overlap(
     ]
 
 
-def test_an_index_of_an_earlier_release_is_rebuilt(home, index):
+@pytest.mark.parametrize("rebuild", [False, True])
+def test_an_index_of_an_earlier_release_is_rebuilt(home, index, rebuild):
     write_trial(home)
     index.refresh()
     with closing(sqlite3.connect(home.folder / "index.sqlite")) as database, database:
         state = json.loads(database.execute("SELECT state FROM stateward1_home_progress").fetchone()[0])
         del state["version"], state["names"]
         database.execute("UPDATE stateward1_home_progress SET state = ?", [json.dumps(state).encode()])
-        database.execute("DELETE FROM stateward1_home_terms")
+        database.execute("DROP TABLE stateward1_home_terms")
+        database.execute("CREATE TABLE stateward1_home_terms (term, position, PRIMARY KEY (term, position))")
+    index.refresh(rebuild=rebuild)
     assert "get_order" in mentioning(index, "1001")

@@ -7,6 +7,7 @@ summaries   the rows of listings; no SQLAlchemy is imported
 audit       an audit's query and its answer, likewise
 events      one journal's changes and calls
 terms       what an event is found by; a new filter goes here
+candidates  selects the trials that may match a query
 search      collects a query's matches
 copies      merges the copies that several journals hold of one change
 """

@@ -33,9 +33,6 @@ from stateward.record.home import Home
 from stateward.record.index.terms import Term
 from stateward_checks.model.errors import StatewardError
 
-VERSION = 1
-"""Part of each table's name: a new layout builds its own tables from the journals, with no migration."""
-
 _EPOCH = datetime.fromtimestamp(0, UTC)
 URL_VARIABLE = "STATEWARD_INDEX_URL"
 FILE_NAME = "index.sqlite"
@@ -46,7 +43,8 @@ class Tables:
 
     def __init__(self, scope: str) -> None:
         self.metadata = MetaData()
-        prefix = f"stateward{VERSION}_{scope}"
+        # Every release uses these names, so that an erasure leaves no other release's tables behind.
+        prefix = f"stateward1_{scope}"
         self.progress = Table(f"{prefix}_progress", self.metadata, Column("state", LargeBinary, nullable=False))
         self.runs = Table(
             f"{prefix}_runs",
@@ -79,6 +77,8 @@ class Tables:
             f"{prefix}_terms",
             self.metadata,
             Column("term", BigInteger, primary_key=True, autoincrement=False),
+            # The trial's, so that a term's trials are stored in time order. The first release writes none.
+            Column("last_change", BigInteger, primary_key=True, autoincrement=False, server_default="0"),
             Column("position", BigInteger, primary_key=True, autoincrement=False),
             Index(f"{prefix}_terms_by_trial", "position"),
             sqlite_with_rowid=False,

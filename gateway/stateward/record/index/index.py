@@ -4,23 +4,24 @@ import contextlib
 import os
 import threading
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import replace
 from datetime import datetime
 from typing import Any, Self
 
 import msgspec
-from sqlalchemy import ColumnElement, Connection, Select, exists, func, select
+from sqlalchemy import ColumnElement, Connection, Select, func, select
 from sqlalchemy.exc import DBAPIError, SQLAlchemyError
 
 from stateward.record.format import json
 from stateward.record.home import Home
 from stateward.record.index.audit import Audit, AuditEvent, CallEvent, Query
-from stateward.record.index.database import FILE_NAME, URL_VARIABLE, Database, Tables, microseconds, term_number
+from stateward.record.index.candidates import candidates
+from stateward.record.index.database import FILE_NAME, URL_VARIABLE, Database, Tables, term_number
 from stateward.record.index.indexer import PINS, Indexer, Progress
 from stateward.record.index.search import Search, nearest_names, with_calls_ranked
 from stateward.record.index.summaries import RunListing, RunSummary, TrialSummary
-from stateward.record.index.terms import ON_A_SOURCE, Term, Wanted, task_term
+from stateward.record.index.terms import ON_A_SOURCE, Wanted, task_term
 from stateward.record.results.runs import run_fields
 from stateward.record.results.trials import trial_result
 from stateward.record.storage import journal
@@ -29,7 +30,6 @@ from stateward_checks.model.errors import StatewardError
 
 _RUNS, _TRIALS = msgspec.json.Decoder(RunListing), msgspec.json.Decoder(TrialSummary)
 _MAX_PROBLEMS = 100
-_COUNTED_TRIALS = 1000
 _REINDEXED_AT_ONCE = 500
 CHECKED_TRIALS = 2000
 """A list of runs looks for edits to this many of their trials, so that its time does not grow with the home."""
@@ -186,27 +186,27 @@ class Index:
         # The contents of open and damaged trials are not indexed, so they are always read.
         flagged = (select(trials.id).where(flag.is_(True)) for flag in (trials.is_open, trials.is_damaged))
         unindexed = list(dict.fromkeys(each for ids in flagged for each in connection.scalars(ids)))
-        indexed = select(trials.id, trials.last_change)
-        indexed = indexed.where(trials.is_open.is_not(True), trials.is_damaged.is_not(True))
 
         def load(trial_id: str) -> tuple[journal.Contents, SealState]:
             pins = self._pins(connection, tables, trial_id)
             return journal.load(self._home.layout, trial_id), self._seal_state(trial_id, pins)
 
         def tracking(since: datetime, until: datetime) -> list[str]:
-            between = _narrowed(indexed, tables, Query(since=since, until=until), None, [{ON_A_SOURCE}])
+            between = candidates(connection, tables, [{ON_A_SOURCE}], since, until)
             return [*unindexed, *connection.scalars(between)]
 
         search = Search(wanted, needed, load, tracking)
         for trial_id in unindexed:
             search.add(trial_id)
-        rarest = _rarest(connection, tables, [*wanted.keys, *wanted.words])
-        others = [each for each in (*wanted.keys, *wanted.words, *wanted.labels) if each is not rarest]
-        with connection.execute(_narrowed(indexed, tables, query, rarest, others)) as candidates:
-            for each in candidates:
+        added = set(unindexed)  # They may have been sealed and indexed since.
+        terms = [*wanted.keys, *wanted.words, *wanted.labels]
+        newest_first = candidates(connection, tables, terms, query.since, query.until)
+        with connection.execute(newest_first, execution_options={"stream_results": True}) as found:
+            for each in found:
                 if search.has_enough(each.last_change):
                     break
-                if each.id not in unindexed:  # It may have been sealed and indexed since.
+                if each.id not in added:
+                    added.add(each.id)
                     search.add(each.id)
         return search
 
@@ -319,33 +319,3 @@ def _by_run(connection: Connection, tables: Tables, flag: ColumnElement[bool]) -
     for run_id, trial_id in connection.execute(select(trials.run, trials.id).where(flag)):
         found[run_id].append(trial_id)
     return found
-
-
-def _rarest(connection: Connection, tables: Tables, choices: Sequence[set[Term]]) -> set[Term] | None:
-    """Return the terms that the fewest trials have. Counting stops early, so its cost does not grow."""
-
-    def count(alternatives: set[Term]) -> int:
-        terms = tables.terms.c
-        some = select(terms.position).where(terms.term.in_([*map(term_number, alternatives)])).limit(_COUNTED_TRIALS)
-        return connection.scalar(select(func.count()).select_from(some.subquery())) or 0
-
-    return min(choices, key=count) if len(choices) > 1 else next(iter(choices), None)
-
-
-def _narrowed(
-    candidates: Select[Any], tables: Tables, query: Query, rare: set[Term] | None, others: Sequence[set[Term]]
-) -> Select[Any]:
-    """A key or a word is in few trials, so start from those. A table or an agent is in most: test each by time."""
-    trials = tables.trials.c
-    for alternatives in filter(None, (rare, *others)):
-        terms = tables.terms.alias().c
-        has_term = terms.term.in_([term_number(each) for each in alternatives])
-        if alternatives is rare:
-            candidates = candidates.where(trials.position.in_(select(terms.position).where(has_term)))
-        else:
-            candidates = candidates.where(exists().where(has_term, terms.position == trials.position))
-    if query.since is not None:
-        candidates = candidates.where(trials.last_change >= microseconds(query.since))
-    if query.until is not None:
-        candidates = candidates.where(trials.first_change <= microseconds(query.until))
-    return candidates.where(trials.last_change.is_not(None)).order_by(trials.last_change.desc())

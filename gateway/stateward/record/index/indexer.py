@@ -26,8 +26,8 @@ from stateward.record.verify.inspector import Inspector, Pin
 from stateward.record.verify.verify import SealState, verify_trial
 from stateward_checks.model.errors import StatewardError
 
-CONTENTS_VERSION = 5
-"""Raise it when terms or summaries change. An index of another version is built again, in the same tables."""
+CONTENTS_VERSION = 7
+"""Raise it when tables, terms or summaries change. An index of another version is built again, with no migration."""
 
 _BATCH = 500
 _MAX_NAMES = 5000
@@ -84,9 +84,14 @@ class Indexer:
         self._names: set[tuple[str, str]] = set()
 
     def clear(self, progress: Progress) -> Progress:
+        stored, metadata = self._stored(), self._tables.metadata
         with self._engine.begin() as connection:
-            for table in self._tables.metadata.tables.values():
+            for table in metadata.tables.values():
                 connection.execute(delete(table))
+            if stored is None or stored.version != CONTENTS_VERSION:
+                # Its tables may have other columns.
+                metadata.drop_all(connection)
+                metadata.create_all(connection)
             self._save(connection, progress)
         return progress
 
@@ -116,11 +121,9 @@ class Indexer:
 
     def _resume(self, size: int, modified: int) -> Progress:
         """Return the saved progress, or clear the index if the chain has changed behind it or lists a new erasure."""
-        with self._engine.connect() as connection:
-            stored = connection.scalar(select(self._tables.progress.c.state))
-        if stored is None:
-            return Progress()
-        progress = json.decode(stored, PROGRESS)
+        progress = self._stored()
+        if progress is None:
+            return self.clear(Progress())
         if progress.problems and progress.modified != modified:
             return self.clear(Progress(rewritten=progress.rewritten))
         last = b"".join(self._home.chain.raw_lines(progress.offset - len(progress.last_line), progress.offset))
@@ -131,6 +134,11 @@ class Indexer:
         if progress.version != CONTENTS_VERSION or any(b'"entry":{"kind":"erased"' in raw for raw in unread):
             return self.clear(Progress(rewritten=progress.rewritten))
         return progress
+
+    def _stored(self) -> Progress | None:
+        with self._engine.connect() as connection:
+            stored = connection.scalar(select(self._tables.progress.c.state))
+        return None if stored is None else json.decode(stored, PROGRESS)
 
     def _save(self, connection: Connection, progress: Progress) -> None:
         progress.version = CONTENTS_VERSION
@@ -201,7 +209,8 @@ class Indexer:
         for trial_id, trial in trials.items():
             row, numbers = self._trial_row(trial_id, trial)
             rows.append(row)
-            terms += [{"term": number, "position": trial.position} for number in numbers]
+            of_trial = {"last_change": row["last_change"] or 0, "position": trial.position}
+            terms += [{"term": number, **of_trial} for number in numbers]
             if len(terms) > 20 * _BATCH:
                 connection.execute(insert(self._tables.terms), terms)
                 terms = []
