@@ -36,6 +36,7 @@ from stateward.record.storage import journal, recovery, sidecar
 from stateward.record.storage.chain import Chain
 from stateward.record.storage.erased_lines import ErasedLines
 from stateward.record.storage.journal import Journal
+from stateward.record.storage.pins import Pins
 from stateward.suite.config import Redaction
 from stateward_checks.model.errors import SuiteError
 from stateward_checks.model.values import REDACTED
@@ -194,10 +195,10 @@ class Home:
 
     def trial(self, trial_id: str) -> TrialResult:
         """Return a trial's result. A damaged one has the status `error`, and stops at the damage."""
-        return self.read_trial(self._existing("trial", trial_id).id)
+        return self._pinned_trial(self._existing("trial", trial_id).id, Pins(self.chain, [trial_id]))
 
     def read_trial(self, trial_id: str) -> TrialResult:
-        """Like `trial`, for an id from the chain: a missing journal counts as damage."""
+        """Like `trial`, but the caller compares it with the chain. A missing journal counts as damage."""
         return trial_result(trial_id, *self.read_files(trial_id))
 
     def read_files(self, trial_id: str) -> tuple[journal.Contents, list[tuple[datetime, Addition]]]:
@@ -227,7 +228,20 @@ class Home:
 
     def run(self, run_id: str) -> RunResult:
         state = self.run_state(run_id)
-        return run_result(state, [self.read_trial(trial_id) for trial_id in self.trial_ids(run_id)])
+        trial_ids = self.trial_ids(run_id)
+        pins = Pins(self.chain, [run_id, *trial_ids])
+        pins.check(Name("run", run_id))
+        return run_result(state, [self._pinned_trial(trial_id, pins) for trial_id in trial_ids])
+
+    def _pinned_trial(self, trial_id: str, pins: Pins) -> TrialResult:
+        contents, additions = self.read_files(trial_id)
+        try:
+            if contents.damage is None:
+                pins.check(Name("journal", trial_id))
+                pins.check(Name("added", trial_id))
+        except DamageError as damage:
+            contents.damage, additions = damage, []
+        return trial_result(trial_id, contents, additions)
 
     def _load(self, trial_id: str) -> journal.Contents:
         contents = journal.load(self.layout, trial_id)

@@ -9,11 +9,11 @@ from stateward.record.format.entries import Opened
 from stateward.record.home import Home
 from stateward.record.results.evidence import evidence_from
 from stateward.record.results.models import TrialResult
-from stateward.record.results.trials import opening
+from stateward.record.results.trials import damage_of, opening
 from stateward.suite.config import SuiteConfig
 from stateward_checks.authoring.captures import captures_for, result_text, words_of
 from stateward_checks.authoring.keys import looks_random
-from stateward_checks.model.errors import SuiteError
+from stateward_checks.model.errors import EvaluationError, SuiteError
 from stateward_checks.model.evidence import Call, Evidence
 from stateward_checks.model.task import Task, ToolCall
 from stateward_checks.model.values import REDACTED
@@ -31,6 +31,8 @@ class Recorded:
     def read(cls, home: Home, reference: str) -> "Recorded":
         trial_id = home.resolve(reference, "trial")[1]
         entries, result = list(home.entries(trial_id)), home.trial(trial_id)
+        if damage := damage_of(result):
+            raise EvaluationError(damage)
         if result.ended_at is None:
             raise SuiteError(f"trial {trial_id} is still open; finish it first")
         if result.erased:

@@ -15,6 +15,7 @@ from stateward.record.home import Home
 from stateward.record.results.evidence import evidence_from
 from stateward.record.results.models import RunResult, TrialResult
 from stateward.record.results.runs import run_result
+from stateward.record.results.trials import damage_of
 from stateward.suite.config import BUILT_IN_AGENTS, SuiteConfig
 from stateward.trial.environment.scratch import without_own_secrets
 from stateward.trial.grading.grader import Grader
@@ -37,7 +38,7 @@ async def regrade(config: SuiteConfig, home: Home, run_id: str, compute_referenc
     slots = asyncio.Semaphore(_CONCURRENCY)
 
     async def regrade_trial(trial: TrialResult) -> TrialResult:
-        if trial.task is None:
+        if trial.task is None or damage_of(trial):
             return trial
         async with slots:
             try:
@@ -48,7 +49,7 @@ async def regrade(config: SuiteConfig, home: Home, run_id: str, compute_referenc
                 graded = Graded(status="error", findings=(Finding("evaluation_error", str(error)),))
             redactor = home.redactor(config.redact, config.credentials)
             await blocking(lambda: home.add_verdict(trial.id, graded, redactor))
-            trial = await blocking(lambda: home.trial(trial.id))
+            trial = await blocking(lambda: home.read_trial(trial.id))
         latest = trial.regrades[-1]
         provenance = replace(trial.provenance, task_hash=latest.task_hash)
         reward = REWARDS.get(latest.status)

@@ -148,17 +148,42 @@ def test_one_journal_cannot_replace_another(home, run, trial):
     assert trial in verify_home(home).problems[0]
 
 
-def test_a_rewrite_with_right_hashes_is_caught_even_with_the_key(home, trial):
-    def rewrite(raw_lines):
-        tip = lines.Tip(0, Name("journal", trial).origin)
+def rewrite(home, name, signer, old, new):
+    def change(raw_lines):
+        tip = lines.Tip(0, name.origin)
         for line in map(json.loads, raw_lines):
-            entry = json.dumps(line["entry"], separators=(",", ":")).replace('"fail"', '"pass"').encode()
-            signer = home.keys.signer if "key" in line else None
-            raw, tip = lines.compose(tip, datetime.fromisoformat(line["time"]), entry, signer)
+            entry = json.dumps(line["entry"], separators=(",", ":")).replace(old, new).encode()
+            raw, tip = lines.compose(
+                tip, datetime.fromisoformat(line["time"]), entry, signer if "key" in line else None
+            )
             yield raw
 
-    edit(home.journal_file(trial), rewrite)
-    assert "the chain has another hash" in verify_home(home).problems[0]
+    edit(home.layout.file(name), change)
+
+
+@pytest.mark.parametrize("how", ["the home's key", "another key", "another key and its pin", "left open"])
+def test_a_rewrite_with_right_hashes_is_caught_and_is_no_pass(home, run, trial, how):
+    name, file = Name("journal", trial), home.journal_file(trial)
+    seal = lines.split(file.read_bytes().splitlines(keepends=True)[-1])
+    rewrite(home, name, home.keys.successor() if "another" in how else home.keys.signer, '"fail"', '"pass"')
+    assert "the chain has another hash" in str(verify_home(home).problems)
+    if how == "another key and its pin":
+        forged = lines.split(file.read_bytes().splitlines(keepends=True)[-1])
+        edit(home.layout.chain, lambda raw_lines: [raw.replace(seal.hash, forged.hash) for raw in raw_lines])
+    if how == "left open":
+        edit(file, lambda raw_lines: raw_lines[:-1])
+        home.layout.marker(name).touch()
+    assert "the record is damaged" in home.trial(trial).findings[0].message
+    assert (home.run(run).summary.passed, home.run(run).summary.errors) == (1, 1)
+
+
+def test_a_rewritten_note_or_run_is_not_believed(home, run):
+    noted = home.trial_ids(run)[0]
+    rewrite(home, Name("added", noted), home.keys.signer, "seen", "fine")
+    assert (home.trial(noted).status, home.trial(noted).notes) == ("error", ())
+    rewrite(home, Name("run", run), home.keys.signer, '"a"', '"b"')
+    with pytest.raises(lines.DamageError, match="the chain has another hash"):
+        home.run(run)
 
 
 def test_only_an_outside_head_shows_a_home_that_was_rolled_back(home, run, tmp_path):

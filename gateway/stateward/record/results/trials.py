@@ -31,6 +31,8 @@ from stateward_checks.model.evidence import SCHEMA_OPS, Call, Change, Effect, Ev
 from stateward_checks.model.findings import REWARDS, Finding, Status
 from stateward_checks.model.values import JsonValue, Row, plain_cells, row_identity
 
+_DAMAGED = "the record is damaged: "
+
 
 def trial_result(trial_id: str, contents: Contents, additions: Sequence[tuple[datetime, Addition]]) -> TrialResult:
     entries = contents.entries
@@ -92,6 +94,12 @@ def trial_result(trial_id: str, contents: Contents, additions: Sequence[tuple[da
     )
 
 
+def damage_of(trial: TrialResult) -> str | None:
+    """Return what is wrong with the trial's record, if anything."""
+    message = trial.findings[0].message if trial.status == "error" and trial.findings else ""
+    return message if message.startswith(_DAMAGED) else None
+
+
 def opening(trial_id: str, entries: Sequence[Stamped]) -> Opened:
     """Return the first entry, or a blank one if it is damaged."""
     opened = entries[0].entry if entries else None
@@ -137,7 +145,7 @@ def _verdict(
 ) -> tuple[Status, tuple[Finding, ...]]:
     graded = next((each.entry for each in reversed(contents.entries) if isinstance(each.entry, Graded)), None)
     if contents.damage is not None:
-        reason = f"the record is damaged: {contents.damage}"
+        reason = f"{_DAMAGED}{contents.damage}"
     elif interrupted:
         reason = "the trial was interrupted before its record was complete"
     elif graded is not None and contents.seal is not None:

@@ -121,10 +121,10 @@ class Chain:
         """Yield the links that contain an id or a hash, without decoding the others."""
         return self.links(0, self.size(), f'"{text}"'.encode())
 
-    def newest_first(self) -> Iterator[Link]:
+    def newest_first(self, is_wanted: Callable[[bytes], bool] = lambda _: True) -> Iterator[Link]:
         with contextlib.suppress(FileNotFoundError), self.layout.chain.open("rb") as stream:
             for raw in lines.backwards(stream):
-                if raw.endswith(b"\n"):
+                if raw.endswith(b"\n") and is_wanted(raw):
                     yield _decode(raw)[1]
 
 

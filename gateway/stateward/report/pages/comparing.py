@@ -94,7 +94,7 @@ class TaskAcrossRuns:
 
 
 def result_to_compare(home: Home, run: RunSummary) -> RunResult:
-    """Read a run's journals. One that was rewritten whole reads well, and only the index knows it for damaged."""
+    """Read a run's journals. The index says which were rewritten, which spares a search of the chain."""
     trials = []
     for listed in run.trials:
         trial = home.read_trial(listed.id)
