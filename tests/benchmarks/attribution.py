@@ -34,13 +34,14 @@ SCHEMA = f"""
 
 
 def write_suite(folder, database, **store):
-    """Create the tables, and a suite whose server has a role of its own."""
+    """Create the tables, and a suite whose server has a role of its own. Return that role's URL."""
     database.execute(SCHEMA)
     role, url = database.role()
     store = {"url": database.url, "isolation": "observe", "triggers": True, "writers": {"role": role}, **store}
     server = {"command": "${python}", "args": [str(Path(__file__).with_name("attribution_server.py")), url]}
     suite = {"stores": {"crm": store}, "servers": {"crm": server}, "identity": {"header": "X-User"}}
     (folder / "stateward.yaml").write_text(yaml.safe_dump(suite))
+    return url
 
 
 def audit(folder, *options):

@@ -4,10 +4,13 @@ import csv
 import io
 import json
 import re
+from concurrent.futures import ThreadPoolExecutor
+
+import psycopg
 
 from tests.benchmarks.attribution import OTHER, audit, complaints, exercise, write_suite
 from tests.gateway.server.test_viewer import words
-from tests.support.commands import stateward
+from tests.support.commands import stateward, wait_until
 from tests.support.databases.postgres import postgres  # noqa: F401
 from tests.support.plan_agent import Client
 from tests.support.suites import Notes, serving
@@ -87,6 +90,31 @@ def test_two_gateways_and_two_trials_list_each_change_once(tmp_path, postgres): 
     changes = sorted(audit(tmp_path)["changes"], key=lambda change: change["writer"]["time"])
     assert named(changes) == [("call", "support", "alice"), ("other", None, None), ("call", "billing", "bob")]
     assert named(audit(tmp_path, "--subject", "bob")["changes"]) == [("call", "billing", "bob")]
+
+
+def test_a_transaction_that_was_open_before_a_call_is_not_by_it(tmp_path, postgres):  # noqa: F811
+    url = write_suite(tmp_path, postgres)
+    with serving(tmp_path) as gateway, psycopg.connect(url) as worker, ThreadPoolExecutor() as pool:
+        alice, zoe = (client(gateway, "support", user) for user in ("alice", "zoe"))
+        alice.call("read", account=1)
+        worker.execute("LOCK accounts")
+        reading = pool.submit(zoe.call, "read", account=2)
+        wait_until(lambda: worker.execute("SELECT count(*) FROM pg_locks WHERE NOT granted").fetchone()[0])
+        # Zoe's call is alone in flight, the role is the server's, and her arguments hold the key.
+        worker.execute("UPDATE accounts SET stamp = 'late' WHERE id = 2")
+        worker.commit()
+        reading.result()
+    [change] = audit(tmp_path)["changes"]
+    assert (change["attribution"], len(change["calls"])) == ("during", 1)
+
+
+def test_a_late_write_is_not_by_the_next_user_of_another_gateway(tmp_path, postgres):  # noqa: F811
+    write_suite(tmp_path, postgres, settle={"until": {"sql": "SELECT WHERE false"}})
+    with serving(tmp_path) as first, serving(tmp_path) as second:
+        alice, zoe = client(first, "support", "alice"), client(second, "support", "zoe")
+        alice.call("read", account=1)
+        zoe.call("update", account=2, stamp="either")
+    assert [each["attribution"] for each in audit(tmp_path)["changes"]] == ["during"]
 
 
 def test_a_store_too_large_to_compare_is_not_yet_captured(tmp_path, postgres):  # noqa: F811

@@ -10,6 +10,7 @@ A store's lifecycle is `prepare`, any number of sessions, `close`. A session's i
 it is never reported as "nothing changed".
 """
 
+import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
@@ -114,6 +115,8 @@ class Transaction:
     """Its writes were made between these two values of `time.monotonic`."""
     gateways: int = 1
     """How many gateways may have had calls in flight."""
+    began: float = math.inf
+    """It was open by this value of `time.monotonic`."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -14,7 +14,7 @@ from typing import Protocol
 import msgspec
 
 from stateward.record.format import json
-from stateward.record.format.entries import Attribution, Changed, Entry, Message, Sighting
+from stateward.record.format.entries import Attribution, Changed, Entry, Message, Sighting, StoredChange
 from stateward_adapters.stores.protocol import StoreSpec, Transaction
 from stateward_checks.model.errors import EvaluationError
 from stateward_checks.model.values import JsonValue
@@ -105,7 +105,7 @@ class Attributor:
     def answer(self, sink: ChangeSink, seq: int, *, has_reply: bool) -> None:
         call = self._in_flight.get((sink, seq))
         if call is not None:
-            call.answered = time.monotonic()
+            self._note_reply(call)
             if not has_reply:
                 self._unanswered.append(call)
 
@@ -113,14 +113,18 @@ class Attributor:
         call = self._in_flight.pop((sink, seq), None)
         if call is None:
             return
-        call.answered = min(call.answered, time.monotonic())
+        if call.answered == math.inf:
+            self._note_reply(call)
         if not is_captured:
             self._uncaptured.append(call)
         self._ended.append(call)
-        others = [each for each in self._latest_replies.items() if each[0] != call.actor]
-        self._latest_replies = dict([*others[-1:], (call.actor, call.answered)])
         if len(self._ended) > _KEPT_CALLS:
             self._forgotten_until = max(self._forgotten_until, self._ended.popleft().answered)
+
+    def _note_reply(self, call: _Call) -> None:
+        call.answered = time.monotonic()
+        others = [each for each in self._latest_replies.items() if each[0] != call.actor]
+        self._latest_replies = dict([*others[-1:], (call.actor, call.answered)])
 
     def begin_capture(self) -> None:
         self._captures += 1
@@ -147,9 +151,7 @@ class Attributor:
         # With several gateways, the call may have been another's.
         if is_ours and not calls and (transaction is None or transaction.gateways == 1):
             self._late_tables |= tables
-        if is_ours and any(self._may_follow_another_actor(call, tables) for call in calls):
-            is_ours = None
-        if is_ours and len(calls) == 1 and self._fits_another_actor(calls[0], changed):
+        if is_ours and self._may_be_late(changed, tables, transaction, calls):
             is_ours = None
         attribution = self._attribution(transaction, calls, is_ours)
         seqs: defaultdict[ChangeSink, set[int]] = defaultdict(set)
@@ -172,36 +174,53 @@ class Attributor:
             return None
         return self._spec.writers.include(transaction.writer)
 
-    def _may_follow_another_actor(self, call: _Call, tables: set[str]) -> bool:
-        """Whether these tables may still be written for someone else's earlier call.
+    def _may_be_late(
+        self, changed: Changed, tables: set[str], transaction: Transaction | None, calls: list[_Call]
+    ) -> bool:
+        """Whether it may have been written for an earlier call of another actor than the one in flight."""
+        if not calls and transaction is not None and transaction.gateways > 1:
+            # Anybody's call may be in flight at another gateway, which cannot know of the earlier ones here.
+            return self._may_follow_another_actor(object(), transaction.earliest, tables, was_open=False)
+        began = transaction.began if transaction else math.inf
+        for call in calls:
+            if self._may_follow_another_actor(call.actor, call.started, tables, was_open=began < call.started):
+                return True
+        return len(calls) == 1 and self._fits_another_actor(calls[0], changed, transaction)
 
-        The suite says so with `settle` or services, and a server shows it by writing outside any call or by
-        never replying.
+    def _may_follow_another_actor(self, actor: Hashable, started: float, tables: set[str], *, was_open: bool) -> bool:
+        """Whether these tables may still be written for someone else's call, when this actor's has started.
+
+        The suite says so with `settle` or services. A server shows it by writing outside any call, by never
+        replying, or by a transaction that was open already.
         """
         for earlier in self._unanswered:
-            if earlier.actor != call.actor and call.started < earlier.answered + _UNANSWERED_SECONDS:
+            if earlier.actor != actor and started < earlier.answered + _UNANSWERED_SECONDS:
                 return True
-        is_unbounded = self._has_background_work or not tables.isdisjoint(self._late_tables)
+        is_unbounded = was_open or self._has_background_work or not tables.isdisjoint(self._late_tables)
         seconds = math.inf if is_unbounded else self._spec.settle
-        replies = (answered for actor, answered in self._latest_replies.items() if actor != call.actor)
-        return seconds > 0 and any(call.started < answered + seconds for answered in replies)
+        replies = (answered for other, answered in self._latest_replies.items() if other != actor)
+        return seconds > 0 and any(started < answered + seconds for answered in replies)
 
-    def _fits_another_actor(self, call: _Call, changed: Changed) -> bool:
-        """Whether someone else's recent call explains the change better, as it does a server's first late write.
+    def _fits_another_actor(self, call: _Call, changed: Changed, transaction: Transaction | None) -> bool:
+        """Whether someone else's recent call explains the change as well, as it does a server's first late write.
 
-        It does if this call's tool is marked read-only, or if its arguments hold more of what was written.
+        It does unless this call's arguments hold more of what was written, and its tool is not marked read-only.
         """
         since = call.started - _LATE_SECONDS
-        others = [each for each in self._ended if each.answered > since and each.actor != call.actor]
-        others = [each for each in others if not each.read_only]
-        if not others or call.read_only or call.request is None:
-            return bool(others) and call.read_only
-        written: set[str] = set()
-        for row in changed.changes[:_COMPARED_ROWS]:
-            new = [cell for column, cell in (row.after or {}).items() if cell != (row.before or {}).get(column)]
-            written |= _words([row.key, new])
-        explained = call.words & written
-        return any(explained < each.words & written for each in others)
+        recent = (each for each in (*self._ended, *self._in_flight.values()) if each.answered > since)
+        others = [each for each in recent if each.actor != call.actor and not each.read_only]
+        if not others:
+            return False
+        if call.read_only or any(each.request is None for each in (call, *others)):
+            return True
+        rows = [_written_words(row) for row in changed.changes[:_COMPARED_ROWS]]
+        written = set[str]().union(*rows)
+        theirs = {frozenset(each.words & written) for each in others}
+        if any(len(words) >= len(call.words & written) for words in theirs):
+            return True
+        # Unless the rows are one transaction's, the call's own may be mixed with a late one.
+        is_mixed = transaction is None or self._graded
+        return is_mixed and any(len(words & row) > len(call.words & row) for words in theirs for row in rows)
 
     def _in_flight_during(self, transaction: Transaction) -> list[_Call]:
         calls = [*self._in_flight.values(), *self._ended]
@@ -231,6 +250,11 @@ class Attributor:
             sighting.transaction, sighting.gateways = transaction.id, transaction.gateways
             sighting.by_server = bool(is_ours) and self._knows_calls_of(transaction)
         return sighting
+
+
+def _written_words(row: StoredChange) -> set[str]:
+    new = [cell for column, cell in (row.after or {}).items() if cell != (row.before or {}).get(column)]
+    return _words([row.key, new])
 
 
 def _words(document: JsonValue) -> set[str]:

@@ -78,6 +78,11 @@ async def test_a_change_belongs_to_every_call_in_flight_and_to_no_other(track):
     assert sink.attributed == [((), "log"), ((1, 2), "notes"), ((2,), "notes")]
 
 
+def request(read_only=False, **arguments):
+    text = json.dumps({"params": {"arguments": arguments}})
+    return Message(server="notes", sender="agent", text=text, read_only=read_only)
+
+
 async def call_by(actor, tracker, sink, script, **options):
     """Return the attribution of what is written while this actor's call is in flight."""
     await tracker.before_call(sink, 1, actor, **options)
@@ -90,37 +95,47 @@ async def call_by(actor, tracker, sink, script, **options):
 async def test_where_late_writes_are_expected_no_call_after_another_actors_is_named(track, store, has_services):
     tracker, sink = await track(store, graded=False)
     actors = ("alice", "alice", "zoe", "zoe")
-    seen = [await call_by(actor, tracker, sink, STAR, has_services=has_services) for actor in actors]
+    of = {"alice": request(), "zoe": request(note=1)}
+    seen = [await call_by(actor, tracker, sink, STAR, request=of[actor], has_services=has_services) for actor in actors]
     assert seen == ["call", "call", "during", "during"]
 
 
 @pytest.mark.parametrize(
-    ("note", "read_only", "attribution"), [(2, False, "during"), (1, True, "during"), (1, False, "call")]
+    ("earlier", "in_flight", "script", "attribution"),
+    [
+        (request(note=1), request(note=2), STAR, "during"),
+        (request(note=1), request(note=1), STAR, "during"),
+        (request(), request(), STAR, "during"),
+        (request(note=2), request(note=1, read_only=True), STAR, "during"),
+        (request(note=2, text="x" * 5000), request(note=1), STAR, "during"),
+        (request(note=1), request(text="a b"), f"{STAR}; INSERT INTO log VALUES ('a b')", "during"),
+        (request(note=2), request(note=1), STAR, "call"),
+        (request(note=1, read_only=True), request(note=1), STAR, "call"),
+    ],
 )
-async def test_a_first_late_write_is_not_by_a_call_that_explains_it_less(track, note, read_only, attribution):
-    def request(note, read_only=False):
-        text = json.dumps({"params": {"arguments": {"note": note}}})
-        return Message(server="notes", sender="agent", text=text, read_only=read_only)
-
+async def test_after_another_actor_a_write_is_by_a_call_only_if_that_explains_it_best(
+    track, earlier, in_flight, script, attribution
+):
     tracker, sink = await track(graded=False)
-    await tracker.before_call(sink, 2, "alice", request(1))
+    await tracker.before_call(sink, 2, "alice", earlier)
     await tracker.after_call(sink, 2)
-    assert await call_by("zoe", tracker, sink, STAR, request=request(note, read_only)) == attribution
+    assert await call_by("zoe", tracker, sink, script, request=in_flight) == attribution
 
 
 async def test_a_call_that_got_no_reply_may_still_write(track):
     tracker, sink = await track(graded=False)
-    await tracker.before_call(sink, 2, "alice")
+    await tracker.before_call(sink, 2, "alice", request())
     await tracker.after_call(sink, 2, has_reply=False)
-    assert [await call_by(actor, tracker, sink, STAR) for actor in ("zoe", "alice")] == ["during", "call"]
+    assert await call_by("zoe", tracker, sink, STAR, request=request(note=1)) == "during"
+    assert await call_by("alice", tracker, sink, log_lines(1), request=request(line=0)) == "call"
 
 
 async def test_a_table_once_written_outside_a_call_is_in_doubt_from_then_on(track):
     tracker, sink = await track(graded=False)
-    assert await call_by("alice", tracker, sink, log_lines(1)) == "call"
+    assert await call_by("alice", tracker, sink, log_lines(1), request=request()) == "call"
     write(tracker, log_lines(1))
-    assert await call_by("zoe", tracker, sink, STAR) == "call"
-    assert await call_by("zoe", tracker, sink, log_lines(1)) == "during"
+    assert await call_by("zoe", tracker, sink, STAR, request=request(note=1)) == "call"
+    assert await call_by("zoe", tracker, sink, log_lines(1), request=request(line=0)) == "during"
 
 
 async def test_a_shared_tracker_tells_only_the_trial_that_was_calling(track):

@@ -111,11 +111,13 @@ _SPEAKS_ENGLISH = r"SELECT current_setting('lc_messages') ~* '^(C|POSIX|C\..*|en
 # Defaults fill these columns, so the triggers are the same with and without them. The sequence counts readers.
 _WRITERS = """
     ALTER TABLE {s}._stateward_log
-        ADD IF NOT EXISTS role name, ADD IF NOT EXISTS application text, ADD IF NOT EXISTS written timestamptz;
+        ADD IF NOT EXISTS role name, ADD IF NOT EXISTS application text, ADD IF NOT EXISTS written timestamptz,
+        ADD IF NOT EXISTS began timestamptz;
     ALTER TABLE {s}._stateward_log
         ALTER role SET DEFAULT session_user,
         ALTER application SET DEFAULT pg_catalog.current_setting('application_name'),
-        ALTER written SET DEFAULT pg_catalog.clock_timestamp();
+        ALTER written SET DEFAULT pg_catalog.clock_timestamp(),
+        ALTER began SET DEFAULT pg_catalog.transaction_timestamp();
     CREATE SEQUENCE IF NOT EXISTS {s}._stateward_joins
 """
 _TRIGGERS = f"""

@@ -31,6 +31,7 @@ _BY_TRANSACTION = f"""
             SELECT * FROM {_LOG} WHERE ({{unseen}}) AND pg_visible_in_snapshot(xid, '{{until}}')
         ), transactions AS (
             SELECT xid, {_MICROSECONDS.format("min(written)")} AS first, {_MICROSECONDS.format("max(written)")} AS last,
+                   {_MICROSECONDS.format("min(began)")} AS began,
                    encode(textsend(min(role::text)), 'hex') AS role, encode(textsend(min(application)), 'hex') AS name
             FROM entries GROUP BY xid
         ), lines AS (
@@ -38,7 +39,7 @@ _BY_TRANSACTION = f"""
             FROM entries, LATERAL (VALUES (gone, -1), (came, 1)) AS sides(line, count)
             WHERE line IS NOT NULL GROUP BY 1, 2, 4 HAVING sum(count) <> 0
         )
-        SELECT concat_ws(' ', xid, first, last, role, name), relation, count, line
+        SELECT concat_ws(' ', xid, first, last, began, role, name), relation, count, line
         FROM transactions JOIN lines USING (xid) ORDER BY last, xid
     ) TO STDOUT
 """
@@ -46,7 +47,8 @@ _BY_TRANSACTION = f"""
 
 def has_writer_columns(connection: Connection) -> bool:
     """Whether the log names writers. One that an earlier release installed does not."""
-    return bool(value(connection, f"SELECT to_regclass('{_JOINS}') IS NOT NULL"))
+    column = f"SELECT FROM pg_attribute WHERE attrelid = to_regclass('{_LOG}') AND attname = 'began'"
+    return bool(value(connection, f"SELECT EXISTS ({column})"))
 
 
 class TransactionReader:
@@ -78,10 +80,11 @@ class TransactionReader:
     def _transaction(self, headings: set[bytes], clock: "_Clock", gateways: int) -> Transaction:
         fields = [heading.decode().split(" ") for heading in headings]
         first, last = min(int(each[1]) for each in fields), max(int(each[2]) for each in fields)
-        xid, _, _, *names = max(fields)
+        xid, _, _, _, *names = max(fields)
         role, application = (bytes.fromhex(name).decode(errors="replace") for name in names)
         writer = Writer(role, application, _EPOCH + timedelta(microseconds=last))
-        return Transaction(f"{self._log_id}:{xid}", writer, clock.earliest(first), clock.latest(last), gateways)
+        began = clock.latest(min(int(each[3]) for each in fields))
+        return Transaction(f"{self._log_id}:{xid}", writer, clock.earliest(first), clock.latest(last), gateways, began)
 
     def _count_readers(self) -> tuple[int, int]:
         present, joined = next(self._connection.execute(self._readers_sql))
@@ -110,4 +113,4 @@ class _Clock:
 
 
 def _writer_of(entry: list[bytes]) -> list[bytes]:
-    return entry[0].split(b" ")[3:]
+    return entry[0].split(b" ")[4:]
