@@ -90,6 +90,8 @@ def test_two_gateways_and_two_trials_list_each_change_once(tmp_path, postgres): 
     changes = sorted(audit(tmp_path)["changes"], key=lambda change: change["writer"]["time"])
     assert named(changes) == [("call", "support", "alice"), ("other", None, None), ("call", "billing", "bob")]
     assert named(audit(tmp_path, "--subject", "bob")["changes"]) == [("call", "billing", "bob")]
+    stateward("export", "--since", "1d", "-o", "pack.bundle", cwd=tmp_path)
+    assert sorted(audit(tmp_path, "pack.bundle")["changes"], key=lambda change: change["writer"]["time"]) == changes
 
 
 def test_a_transaction_that_was_open_before_a_call_is_not_by_it(tmp_path, postgres):  # noqa: F811

@@ -12,6 +12,7 @@ from stateward.cli.records import audit, export, prune, verify
 from stateward.record import pruning
 from stateward.record.format.layout import Name
 from stateward.record.verify.inspector import Inspector
+from stateward.suite.config import Redaction
 from stateward_checks.model.evidence import Change
 from tests.support.commands import stateward
 from tests.support.records import Clock, Draft, insert, make_home, write_run, write_trial
@@ -78,6 +79,31 @@ def test_audit_for_a_person_and_for_a_program(home, invoke):
     )
     home.journal_file(trial).unlink()
     assert "may be incomplete" in invoke(audit, "--reindex").stdout
+
+
+@pytest.mark.parametrize("what", [["last"], ["--since", "2025-03-01"]])
+def test_a_bundle_answers_an_audit_as_its_home_does(home, invoke, tmp_path, what):
+    write_run(home, {"a": "pf"})
+    invoke(export, *what, "-o", "b")
+
+    def answer(*arguments):
+        return json.loads(invoke(audit, "--json", *arguments).stdout) | {"hints": None}
+
+    for query in (["--calls"], ["--key", "id=1001"], ["--key", "refunded"], ["--mentions", "1001", "--limit", "2"]):
+        assert answer("b", *query) == answer(*query)
+        assert answer("b", *query)["changes"] + answer("b", *query)["calls"]
+    bundle = tmp_path / "b"
+    bundle.write_bytes(bundle.read_bytes().rpartition(b'{"file":"journal"')[0])
+    assert "the bundle does not hold it" in invoke(audit, "b").stdout
+    assert "is not a bundle" in str(invoke(audit, str(home.layout.chain)).exception)
+
+
+def test_an_audit_of_a_bundle_says_that_it_cannot_find_redacted_values(home, invoke):
+    draft = Draft(home, redaction=Redaction(("ssn",)))
+    draft.call("read", {"ssn": "078-05-1120"})
+    draft.finish()
+    invoke(export, "last", "-o", "b")
+    assert "are redacted" in invoke(audit, "b", "--mentions", "078-05-1120").stdout
 
 
 @pytest.mark.parametrize("key", [["--key", "a=x,y, b-c=2=3"], ["--key", "a=x,y", "--key", "b-c=2=3"]])

@@ -1,6 +1,7 @@
 """`stateward audit`."""
 
 from datetime import datetime
+from pathlib import Path
 
 import click
 
@@ -9,6 +10,7 @@ from stateward.cli.output import write_json
 
 
 @click.command()
+@click.argument("bundle", required=False, type=click.Path(exists=True, dir_okay=False, path_type=Path))
 @click.option("--table", metavar="T", help="A table, or STORE.TABLE.")
 @click.option(
     "--key", multiple=True, callback=row_key, metavar="COLUMN=VALUE", help="A row. For a composite key: a=1,b=2."
@@ -26,6 +28,7 @@ from stateward.cli.output import write_json
 @with_location
 def command(
     location: Location,
+    bundle: Path | None,
     table: str | None,
     key: dict[str, str],
     tool: str | None,
@@ -42,24 +45,29 @@ def command(
     """Who changed or read what, when, for whom and by which call.
 
     Lists each write that matches every filter, the newest first, also those that were later undone. With --tool,
-    its calls that changed no row are listed too.
+    its calls that changed no row are listed too. It searches the home, or a BUNDLE that `export` wrote.
     """
     from stateward.record.index.audit import Query
+    from stateward.record.index.bundles import audit_bundle
 
     if since and until and since > until:
         raise click.UsageError("--since is later than --until")
     if mentions is not None and not mentions.strip():
         raise click.UsageError("--mentions needs a value")
     query = Query(table, key, tool, agent, subject, since, until, calls, mentions and mentions.strip())
-    with location.index() as index:
-        index.refresh(rebuild=reindex)
-        audit = index.audit(query, limit=limit)
+    if bundle is not None:
+        audit = audit_bundle(bundle, query, limit=limit)
+    else:
+        with location.index() as index:
+            index.refresh(rebuild=reindex)
+            audit = index.audit(query, limit=limit)
     if as_json:
         write_json("-", audit)
         if not audit.intact:
-            click.echo("warning: the records are damaged; run `stateward verify`", err=True)
+            verify = "stateward verify BUNDLE" if bundle else "stateward verify"
+            click.echo(f"warning: the records are damaged; run `{verify}`", err=True)
     else:
         from stateward.report.terminal.audit import print_audit
         from stateward.report.terminal.console import make_console
 
-        print_audit(make_console(), audit, query, location.home_folder)
+        print_audit(make_console(), audit, query, bundle or location.home_folder, is_bundle=bundle is not None)

@@ -9,5 +9,6 @@ events      one journal's changes and calls
 terms       what an event is found by; a new filter goes here
 candidates  selects the trials that may match a query
 search      collects a query's matches
+bundles     answers an audit from a bundle, with no index
 copies      merges the copies that several journals hold of one change
 """

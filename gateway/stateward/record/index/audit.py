@@ -108,7 +108,7 @@ class Audit:
     uncaptured: tuple[str, ...] = ()
     """The trials with calls whose changes have not been captured."""
     hints: tuple[str, ...] = ()
-    """When nothing matches as it was asked: the nearest names, or what was listed instead."""
+    """The nearest names or what was listed instead, when nothing matches as asked, and what a bundle leaves out."""
     pruned_before: datetime | None = None
     more: bool = False
     """A limit left older changes out."""

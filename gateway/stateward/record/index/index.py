@@ -1,6 +1,7 @@
 """Finding runs, trials and changes without reading every journal. It can always be rebuilt from the records."""
 
 import contextlib
+import functools
 import os
 import threading
 from collections import defaultdict
@@ -15,11 +16,11 @@ from sqlalchemy.exc import DBAPIError, SQLAlchemyError
 
 from stateward.record.format import json
 from stateward.record.home import Home
-from stateward.record.index.audit import Audit, AuditEvent, CallEvent, Query
+from stateward.record.index.audit import Audit, Query
 from stateward.record.index.candidates import candidates
 from stateward.record.index.database import FILE_NAME, URL_VARIABLE, Database, Tables, term_number
 from stateward.record.index.indexer import PINS, Indexer, Progress
-from stateward.record.index.search import Search, nearest_names, with_calls_ranked
+from stateward.record.index.search import Search, answer
 from stateward.record.index.summaries import RunListing, RunSummary, TrialSummary
 from stateward.record.index.terms import ON_A_SOURCE, Wanted, task_term
 from stateward.record.results.runs import run_fields
@@ -154,32 +155,17 @@ class Index:
     def audit(self, query: Query, *, limit: int | None = None, offset: int = 0) -> Audit:
         """Return the matching events. The index only selects journals; each is then verified and read."""
         needed = None if limit is None else offset + limit
-        hints = []
         with self._reading() as opened:
             if opened is None:
                 return self._audit_without_chain()
-            search = self._search(*opened, query, needed, any_column=False)
-            found = search.newest_first()
-            if query.key and not found:
-                search = self._search(*opened, query, needed, any_column=True)
-                found = search.newest_first()
-                hints = ["No row has that key. These have the value in another column."] if found else []
-        page = found[offset:needed]
-        problems = [*self.problems, *search.problems]
-        return Audit(
-            intact=not problems,
-            problems=tuple(problems[:_MAX_PROBLEMS]),
-            open_trials=tuple(sorted(search.open_trials & {event.trial for event in page})),
-            uncaptured=tuple(sorted(search.uncaptured)),
-            hints=tuple(hints if found else nearest_names(query, self._progress.names | search.names)),
-            pruned_before=self._progress.pruned_before,
-            more=len(found) > offset + len(page),
-            changes=tuple(with_calls_ranked(each) for each in page if isinstance(each, AuditEvent)),
-            calls=tuple(each for each in page if isinstance(each, CallEvent)),
-        )
+            search = functools.partial(self._search, *opened, query, needed)
+            audit = answer(query, search, self._progress.names, slice(offset, needed))
+        problems = (*self.problems, *audit.problems)
+        pruned_before = self._progress.pruned_before
+        return replace(audit, intact=not problems, problems=problems[:_MAX_PROBLEMS], pruned_before=pruned_before)
 
     def _search(
-        self, connection: Connection, tables: Tables, query: Query, needed: int | None, *, any_column: bool
+        self, connection: Connection, tables: Tables, query: Query, needed: int | None, any_column: bool
     ) -> Search:
         wanted = Wanted(query, self._home.placeholder_for, any_column=any_column)
         trials = tables.trials.c

@@ -5,7 +5,7 @@ from collections.abc import Callable, Hashable, Iterable
 from dataclasses import replace
 from datetime import datetime
 
-from stateward.record.index.audit import AuditEvent, CallEvent, Query
+from stateward.record.index.audit import Audit, AuditEvent, CallEvent, Query
 from stateward.record.index.copies import Copies, Copy, copy_of, merge
 from stateward.record.index.database import microseconds
 from stateward.record.index.events import Events, names_in
@@ -84,7 +84,28 @@ class Search:
                     group.append(copy)
 
 
-def with_calls_ranked(change: AuditEvent) -> AuditEvent:
+def answer(query: Query, search_by: Callable[[bool], Search], names: set[tuple[str, str]], page: slice) -> Audit:
+    """`search_by` is told whether the query's key may be in any column. `names` are those known besides."""
+    search, hints = search_by(False), []
+    found = search.newest_first()
+    if query.key and not found:
+        search = search_by(True)
+        found = search.newest_first()
+        hints = ["No row has that key. These have the value in another column."] if found else []
+    listed = found[page]
+    return Audit(
+        intact=not search.problems,
+        problems=tuple(search.problems),
+        open_trials=tuple(sorted(search.open_trials & {event.trial for event in listed})),
+        uncaptured=tuple(sorted(search.uncaptured)),
+        hints=tuple(hints if found else _nearest_names(query, names | search.names)),
+        more=page.stop is not None and len(found) > page.stop,
+        changes=tuple(_with_calls_ranked(each) for each in listed if isinstance(each, AuditEvent)),
+        calls=tuple(each for each in listed if isinstance(each, CallEvent)),
+    )
+
+
+def _with_calls_ranked(change: AuditEvent) -> AuditEvent:
     """Put first the calls whose arguments hold the row's key. That is no proof, so the attribution stays."""
     if len(change.calls) < 2 or not change.key:
         return change
@@ -92,7 +113,7 @@ def with_calls_ranked(change: AuditEvent) -> AuditEvent:
     return replace(change, calls=tuple(calls))
 
 
-def nearest_names(query: Query, names: set[tuple[str, str]]) -> Iterable[str]:
+def _nearest_names(query: Query, names: set[tuple[str, str]]) -> Iterable[str]:
     """Yield a hint for each name in the query that no record has."""
     for kind, name in (("table", query.table), ("tool", query.tool), ("agent", query.agent)):
         known = {each for of_kind, each in names if of_kind == kind}

@@ -5,14 +5,16 @@ Every line in it is already signed, or hashed into one that is, so writing a bun
 
 import contextlib
 import itertools
+import os
 import re
+from collections import deque
 from collections.abc import Collection, Iterable, Iterator
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import BinaryIO
 
 from stateward.record.format import json, lines
-from stateward.record.format.layout import Name
+from stateward.record.format.layout import Layout, Name, is_id, open_private
 from stateward.record.format.lines import DamageError, Tip
 from stateward.record.format.signed_entries import Exported, Link, Pinned
 from stateward.record.home import Home, Kind, main_file
@@ -26,8 +28,10 @@ _HEADER = b'{"bundle":1,"of":"%b","id":"%b","from":%d,"previous":"%b","head":"%b
 _HEADER_SHAPE = re.compile(
     rb'\{"bundle":1,"of":"(run|trial)","id":"([\w-]+)","from":(0|[1-9]\d{0,17}),"previous":"(\w+)","head":"(\w+)"\}\n'
 )
+_START = b'{"bundle":'
 _PACK_START = b'{"bundle":1,"of":"span","exported":'
 _SECTION_START = b'{"file":'
+_JOURNAL_TITLE = re.compile(rb'\{"file":"journal","id":"([\w-]+)"\}\n')
 _BUNDLE = "the bundle"
 
 
@@ -92,6 +96,26 @@ def _verify_bundle(file: Path, trusted: Collection[bytes] | None, head: str | No
             inspector.report.add(f"{CHAIN}: it does not end at the head that the bundle's first line names")
         _check_members(inspector, sections, members)
     return inspector.finish()
+
+
+def unpack_journals(file: Path, layout: Layout) -> list[str]:
+    """Write a bundle's journals, unverified, where a home would keep them. Return their trials' ids."""
+    trial_ids: dict[str, None] = {}
+    with file.open("rb") as stream:
+        if not stream.readline(1000).startswith(_START):
+            raise SuiteError(f"{file} is not a bundle; `stateward export` writes one")
+        sections = _Sections(stream)
+        deque(sections.body(), maxlen=0)
+        while sections.title:
+            title = _JOURNAL_TITLE.fullmatch(sections.title)
+            trial_id = title[1].decode() if title else ""
+            if not is_id(trial_id) or trial_id in trial_ids:
+                deque(sections.body(), maxlen=0)
+                continue
+            trial_ids[trial_id] = None
+            with os.fdopen(open_private(layout.file(Name("journal", trial_id)), os.O_WRONLY), "wb") as copy:
+                copy.writelines(sections.body())
+    return list(trial_ids)
 
 
 def verify_in_place(home: Home, kind: Kind, id_: str) -> Verification:

@@ -23,12 +23,13 @@ _MAX_CELLS = 12
 _MAX_CALLS = 5
 
 
-def print_audit(console: Console, audit: Audit, query: Query, home: Path) -> None:
+def print_audit(console: Console, audit: Audit, query: Query, source: Path, *, is_bundle: bool = False) -> None:
     for change in audit.changes:
         print_lines(console, _change_lines(change))
     for call in audit.calls:
         print_lines(console, _call_lines(call, audit, query))
-    print_lines(console, _closing_lines(audit, query, home))
+    print_lines(console, _closing_lines(audit, query, source))
+    print_lines(console, _integrity_lines(audit, source if is_bundle else None))
 
 
 def _change_lines(change: AuditEvent) -> Iterator[Text]:
@@ -96,7 +97,7 @@ def _values(change: AuditEvent) -> str:
     return "; ".join(f"{each}: {' → '.join(describe_pair(before.get(each), after.get(each)))}" for each in differing)
 
 
-def _closing_lines(audit: Audit, query: Query, home: Path) -> Iterator[Text]:
+def _closing_lines(audit: Audit, query: Query, source: Path) -> Iterator[Text]:
     trials = {each.trial for each in (*audit.changes, *audit.calls)}
     if trials:
         quiet = " that changed no row" if phrases.changed_nothing(audit.calls) else ""
@@ -104,7 +105,8 @@ def _closing_lines(audit: Audit, query: Query, home: Path) -> Iterator[Text]:
         found = f"{counted(len(audit.changes), 'change')}{calls} in {counted(len(trials), 'trial')}"
         yield line(found, "; there are older ones." if audit.more else ".")
     else:
-        yield line(f"No recorded {'call or change' if query.calls or query.mentions else 'change'} in {home} matches.")
+        kinds = "call or change" if query.calls or query.mentions else "change"
+        yield line(f"No recorded {kinds} in {source} matches.")
     yield from map(line, audit.hints)
     lists_calls = query.calls or query.mentions
     if lists_calls and (query.table or query.key):
@@ -120,9 +122,15 @@ def _closing_lines(audit: Audit, query: Query, home: Path) -> Iterator[Text]:
         )
     if audit.open_trials:
         yield line(("Not sealed yet: " + ", ".join(audit.open_trials), "yellow"))
+
+
+def _integrity_lines(audit: Audit, bundle: Path | None) -> Iterator[Text]:
+    verify = f"stateward verify {bundle}" if bundle else "stateward verify"
     for problem in audit.problems:
         yield line(("damaged: ", "bold red"), problem)
     if not audit.intact:
-        yield line(("The records are damaged, so this answer may be incomplete. Run `stateward verify`.", "bold red"))
-    elif trials:
+        yield line((f"The records are damaged, so this answer may be incomplete. Run `{verify}`.", "bold red"))
+    elif bundle:
+        yield line(f"The bundle matches the keys that it names. `{verify} --key PUBLIC_KEY` shows who signed it.")
+    elif audit.changes or audit.calls:
         yield line(("The records of these trials are intact.", "green"), " `stateward verify` checks the whole home.")
