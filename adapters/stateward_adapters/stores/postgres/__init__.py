@@ -13,8 +13,9 @@ are read from a trigger log where that is reliable, and otherwise by comparing l
     capture/         finds what changed
     suite_sql        runs setup scripts and queries
     catalog/         reads relations, schema objects and cell values
+    fingerprints     reads the catalog's fingerprints
     server           connections, quoting and error messages
-    system_catalogs  which catalogs are watched, and their fingerprints
+    system_catalogs  which catalogs are watched, and the SQL of their fingerprints
     pooler           recognises a connection pooler, and whether it keeps sessions apart
     exclusion        SQL for the tables that `exclude` names
     fragments        SQL that tells our objects from the user's

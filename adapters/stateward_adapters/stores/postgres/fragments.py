@@ -17,11 +17,3 @@ COLUMN_VERSION = "pg_attver"
 USER_SCHEMAS = f"""(
     SELECT oid FROM pg_namespace WHERE nspname !~ '^pg_' AND nspname NOT IN ('{HIDDEN_SCHEMA}', '{OWN_SCHEMA}')
 )"""
-
-FINGERPRINT = "EXECUTE fingerprint"
-"""It changes with any permanent DDL, even a trigger disabled and re-enabled. A copy has its template's."""
-QUICK_FINGERPRINT = "EXECUTE quick_fingerprint"
-"""The first word of `FINGERPRINT`. It leaves out the server's built-in objects, which are most of the work."""
-SERVER_FINGERPRINT = "EXECUTE server_fingerprint"
-"""It changes with the objects of the whole server. Its first word leaves out the databases, and covers roles and the
-rest. `system_catalogs` prepares all three."""

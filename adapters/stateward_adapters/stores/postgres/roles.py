@@ -17,6 +17,7 @@ from datetime import datetime
 from typing import Self
 
 from stateward_adapters.stores.mirror import schema_changes
+from stateward_adapters.stores.postgres import fingerprints
 from stateward_adapters.stores.postgres.catalog.objects import (
     SETTING_VALUE,
     SchemaObject,
@@ -24,7 +25,6 @@ from stateward_adapters.stores.postgres.catalog.objects import (
     definitions_of,
     read_sql,
 )
-from stateward_adapters.stores.postgres.fragments import SERVER_FINGERPRINT
 from stateward_adapters.stores.postgres.restore.schema import SchemaRestorer
 from stateward_adapters.stores.postgres.server import Connection, Server, literal, value
 from stateward_adapters.stores.postgres.system_catalogs import DATABASES, list_catalogs
@@ -71,7 +71,7 @@ class ServerRoles:
 
     def read(self, connection: Connection) -> tuple[str, SchemaObjects]:
         """Return the fingerprint and the objects, except those that the suite ignores."""
-        latest, fingerprint = self._latest, value(connection, SERVER_FINGERPRINT)
+        latest, fingerprint = self._latest, fingerprints.server_fingerprint(connection)
         if fingerprint != latest[0]:
             found = {key: SchemaObject(*parts) for key, *parts in connection.execute(self._query(connection))}
             watched = {key: item for key, item in found.items() if not is_ignored(item.subject, self.spec.ignore)}

@@ -117,15 +117,15 @@ def is_superuser(connection: Connection) -> bool:
     return bool(value(connection, "SELECT current_setting('is_superuser')::bool"))
 
 
-def execute_prepared(connection: Connection, query: str) -> psycopg.Cursor[tuple[Any, ...]]:
-    """Run a query that takes longer to plan than to run. Each connection plans it once."""
+def execute_prepared(connection: Connection, query: str, argument: str | None = None) -> psycopg.Cursor[Any]:
+    """Run a query that takes longer to plan than to run, with `argument` as `$1`. Each connection plans it once."""
     name = f"stateward_{hashlib.sha256(query.encode()).hexdigest()[:16]}"
     if not isinstance(connection, _PoolableConnection):
-        return connection.execute(query)
+        return connection.execute(query if argument is None else query.replace("$1", literal(argument)))
     if name not in connection.prepared:
         connection.execute(f"PREPARE {name} AS {query}")
         connection.prepared |= {name}
-    return connection.execute(f"EXECUTE {name}")
+    return connection.execute(f"EXECUTE {name}" if argument is None else f"EXECUTE {name}({literal(argument)})")
 
 
 def prepared_value(connection: Connection, query: str) -> Any:
@@ -181,6 +181,8 @@ class _PoolableConnection(psycopg.Connection[tuple[Any, ...]]):
     is_pooled = False
     prepared = frozenset[str]()
     """The names of its prepared statements, which outlive a rollback."""
+    fingerprints: tuple[str, dict[str, str]] | None = None
+    """A state of the server, and the fingerprints that were read in it."""
 
     def close(self) -> None:
         """Reset a pooled session first: a pooler may be set up to pass it on as it is."""
@@ -192,6 +194,15 @@ class _PoolableConnection(psycopg.Connection[tuple[Any, ...]]):
 
 def is_pooled(connection: Connection) -> bool:
     return isinstance(connection, _PoolableConnection) and connection.is_pooled
+
+
+def known_fingerprints(connection: Connection, state: str | None) -> dict[str, str]:
+    """Return the connection's fingerprints for this state, to read and to add to. With no state, none is kept."""
+    if state is None or not isinstance(connection, _PoolableConnection):
+        return {}
+    if connection.fingerprints is None or connection.fingerprints[0] != state:
+        connection.fingerprints = (state, {})
+    return connection.fingerprints[1]
 
 
 class SessionCounts:

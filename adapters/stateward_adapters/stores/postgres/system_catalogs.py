@@ -166,7 +166,7 @@ def list_catalogs(connection: psycopg.Connection[Any]) -> list[SystemCatalog]:
 
 
 def prepare_fingerprints(connection: psycopg.Connection[Any]) -> None:
-    """Prepare the fingerprint statements of `fragments`."""
+    """Prepare the fingerprint statements that `fingerprints` runs."""
     catalogs = list_catalogs(connection)
     local = [each for each in catalogs if each.is_watched and not each.shared]
     quick = f"WITH hidden AS ({TEMPORARY}) {_digest([*_user_versions(local), _DATABASE])}"
@@ -177,7 +177,7 @@ def prepare_fingerprints(connection: psycopg.Connection[Any]) -> None:
     databases = _digest([f"SELECT d::text FROM ({DATABASES}) AS d"])
     connection.execute(f"""
         PREPARE quick_fingerprint AS {quick};
-        PREPARE fingerprint AS SELECT concat(({quick}), ' ', ({built_in}));
+        PREPARE built_in_fingerprint AS {built_in};
         PREPARE server_fingerprint AS SELECT concat(({_digest([*shared, _ROLES])}), ' ', ({databases}))
     """)
 

@@ -1,9 +1,13 @@
 """A change to any catalog is an effect, and is restored or named."""
 
+import contextlib
+
 import pytest
 
 from stateward_adapters.stores.postgres import system_catalogs
-from stateward_adapters.stores.protocol import StoreError
+from stateward_adapters.stores.postgres.fingerprints import fingerprint
+from stateward_adapters.stores.postgres.server import Server
+from stateward_adapters.stores.protocol import StoreError, StoreSpec
 from tests.support.databases.deployments import deployment as deployment
 from tests.support.databases.deployments import on
 from tests.support.databases.postgres import execute
@@ -139,3 +143,19 @@ def test_settings_of_tables_and_of_the_database_are_effects_and_are_restored(dep
             assert summary(session.capture()) == [effect]
         session.close()
         assert (deployment.database.dump(), deployment.execute(acl)) == (before, [(True,)])
+
+
+@on("pg13")
+def test_a_remembered_fingerprint_hides_no_change(deployment, tmp_path):
+    server = Server(StoreSpec("db", tmp_path, url=deployment.url))
+    with contextlib.closing(server.connect(server.database)) as ours, deployment.database.connect() as other:
+        with other.transaction():
+            other.execute("CREATE TABLE theirs ()")
+            first = fingerprint(ours)
+        second = fingerprint(ours)
+        with ours.transaction(force_rollback=True):
+            ours.execute("CREATE TABLE public.one ()")
+            third = fingerprint(ours)
+            ours.execute("CREATE TABLE public.two ()")
+            assert len({first, second, third, fingerprint(ours)}) == 4
+        assert fingerprint(ours) == second

@@ -10,6 +10,7 @@ import msgspec
 
 from stateward_adapters.disk import sync
 from stateward_adapters.stores.mirror import baseline_digest
+from stateward_adapters.stores.postgres import fingerprints
 from stateward_adapters.stores.postgres.capture.change_log import ChangeLog
 from stateward_adapters.stores.postgres.catalog.objects import definitions_of, without_details
 from stateward_adapters.stores.postgres.catalog.search_path import PIN_PATH, set_path
@@ -22,7 +23,7 @@ from stateward_adapters.stores.postgres.catalog.tables import (
     read_lines,
 )
 from stateward_adapters.stores.postgres.exclusion import EXCLUDED
-from stateward_adapters.stores.postgres.fragments import OWN_SCHEMA, SERVER_FINGERPRINT, USER_SCHEMAS
+from stateward_adapters.stores.postgres.fragments import OWN_SCHEMA, USER_SCHEMAS
 from stateward_adapters.stores.postgres.server import (
     Connection,
     Server,
@@ -72,7 +73,7 @@ class Checkpoint(msgspec.Struct, frozen=True):
     def read(cls, connection: Connection, catalog: Catalog, log: ChangeLog | None) -> Self:
         unlogged = [each for each in catalog.relations.values() if not (log and each.logged)]
         select = f"SELECT pg_current_snapshot()::text, {checksums(unlogged)}"
-        [(snapshot, sums)] = select_checksums(connection, unlogged, select)
+        snapshot, sums = select_checksums(connection, unlogged, select)
         return cls(catalog, snapshot, log, {each.layout.oid: total for each, total in zip(unlogged, sums, strict=True)})
 
     def logged(self) -> dict[int, Layout]:
@@ -86,14 +87,14 @@ class Versions(msgspec.Struct, frozen=True):
     """The version of each table's row in `pg_class`, if its triggers are switched on there."""
     log: tuple[str, ...]
     server: str
-    """`read_roles_fingerprint`. Roles decide what we may read, and how some values print."""
+    """`roles_fingerprint`. Roles decide what we may read, and how some values print."""
 
     @classmethod
     def read(cls, connection: Connection) -> Self:
         rows = execute_prepared(connection, _TABLE_VERSIONS).fetchall()
         tables = {oid: version for oid, version, is_log in rows if not is_log}
         log = tuple(version for _, version, is_log in rows if is_log)
-        return cls(tables, log, read_roles_fingerprint(connection))
+        return cls(tables, log, fingerprints.roles_fingerprint(connection))
 
     def doubted(self, earlier: Self, oids: Iterable[int]) -> set[int]:
         """Return those of these tables whose log may lack a write that was made since `earlier`."""
@@ -219,19 +220,12 @@ def checksums(relations: Iterable[Relation]) -> str:
     return "ARRAY[" + ", ".join(f"({digest} {each.rows})" for each in relations) + "]::text[]"
 
 
-def select_checksums(
-    connection: Connection, relations: Iterable[Relation], select: str, *others: str
-) -> list[tuple[Any, ...]]:
-    """Like `first_rows`, where the first statement reads these relations."""
+def select_checksums(connection: Connection, relations: Iterable[Relation], select: str) -> tuple[Any, ...]:
+    """Return the one row of a statement that reads these relations."""
     path = next((each.search_path for each in relations if each.search_path), None)
     if path is None:
-        return first_rows(connection, select, *others)
-    _, selected, _, *rest = first_rows(connection, set_path(path), select, PIN_PATH, *others)
-    return [selected, *rest]
-
-
-def read_roles_fingerprint(connection: Connection) -> str:
-    return str(value(connection, SERVER_FINGERPRINT)).partition(" ")[0]
+        return first_rows(connection, select)[0]
+    return first_rows(connection, set_path(path), select, PIN_PATH)[1]
 
 
 def read_sequences(connection: Connection) -> Sequences:

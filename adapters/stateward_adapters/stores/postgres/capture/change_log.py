@@ -296,8 +296,11 @@ def unseen(snapshot: str) -> str:
 
 
 def snapshot_after_commit(connection: Connection) -> str:
-    """Return the present snapshot, changed so that it also sees this transaction."""
-    snapshot, own = next(connection.execute("SELECT pg_current_snapshot()::text, pg_current_xact_id()::text::bigint"))
+    """Return the present snapshot, changed so that it also sees what this transaction has written."""
+    select = "SELECT pg_current_snapshot()::text, pg_current_xact_id_if_assigned()::text::bigint"
+    snapshot, own = next(connection.execute(select))
+    if own is None:
+        return str(snapshot)
     oldest, first_unseen, running = snapshot.split(":")
     unfinished = [*filter(None, running.split(",")), *map(str, range(int(first_unseen), own))]
     return f"{oldest}:{max(int(first_unseen), own + 1)}:{','.join(unfinished)}"

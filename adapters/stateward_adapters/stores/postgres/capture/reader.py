@@ -11,6 +11,7 @@ from pathlib import Path
 import psycopg
 from msgspec.structs import replace
 
+from stateward_adapters.stores.postgres import fingerprints
 from stateward_adapters.stores.postgres.capture.baseline import (
     Baseline,
     Checkpoint,
@@ -21,7 +22,6 @@ from stateward_adapters.stores.postgres.capture.baseline import (
 )
 from stateward_adapters.stores.postgres.capture.row_diff import RowDiff
 from stateward_adapters.stores.postgres.catalog.tables import Relation, read_catalog, read_lines
-from stateward_adapters.stores.postgres.fragments import FINGERPRINT, QUICK_FINGERPRINT, SERVER_FINGERPRINT
 from stateward_adapters.stores.postgres.server import Connection, Server, one_snapshot, value
 from stateward_adapters.stores.protocol import Pace
 
@@ -43,7 +43,7 @@ class ChangeReader:
         self.tampered = False
         """Whether somebody has interfered with the log or its triggers."""
         self.server_fingerprint: str | None = None
-        """`SERVER_FINGERPRINT`, if the latest capture read it. That saves the caller a round trip."""
+        """The server's fingerprint, if the latest capture read it. That saves the caller a round trip."""
         self.has_read_log = False
         """Whether the latest capture took its changes from the log."""
         self._server, self._baseline, self._scratch, self._optional = server, baseline, scratch, optional
@@ -115,7 +115,7 @@ class ChangeReader:
 
     def _has_other_catalog(self, connection: Connection) -> bool:
         """Unlike the check between calls, this includes the server's built-in objects."""
-        return bool(value(connection, FINGERPRINT) != self.checkpoint.catalog.fingerprint)
+        return fingerprints.fingerprint(connection) != self.checkpoint.catalog.fingerprint
 
     def _doubted(self, connection: Connection) -> Collection[int]:
         """Return the logged tables that may have been written to without their triggers."""
@@ -169,11 +169,13 @@ class ChangeReader:
         same = f"{checksums(checked)} = ARRAY[{sums}]::text[]"
         if checkpoint.log:
             same = f"NOT {checkpoint.log.tampered} AND NOT {checkpoint.log.has_entries(checkpoint.snapshot)} AND {same}"
-        # Read the fingerprint second, so that it covers the time up to the snapshot.
-        select = f"SELECT pg_current_snapshot()::text, {same}"
-        rows = select_checksums(connection, checked, select, QUICK_FINGERPRINT, SERVER_FINGERPRINT)
-        (snapshot, unchanged), (fingerprint,), (self.server_fingerprint,) = rows
-        return snapshot if unchanged and fingerprint == checkpoint.catalog.quick_fingerprint else None
+        snapshot, unchanged = select_checksums(connection, checked, f"SELECT pg_current_snapshot()::text, {same}")
+        # Read the fingerprints second, so that they cover the time up to the snapshot.
+        return snapshot if unchanged and self._has_same_user_objects(connection) else None
+
+    def _has_same_user_objects(self, connection: Connection) -> bool:
+        quick, self.server_fingerprint = fingerprints.quick_and_server_fingerprints(connection)
+        return quick == self.checkpoint.catalog.quick_fingerprint
 
     def _read_changes(
         self, connection: Connection, checked: Sequence[Relation], doubted: Collection[int], delta: RowDiff
@@ -185,9 +187,8 @@ class ChangeReader:
         with one_snapshot(connection, lambda: ", ".join(f"ONLY {r.layout.sql}" for r in read if not r.materialized)):
             is_tampered = checkpoint.log.tampered if checkpoint.log else "false"
             select = f"SELECT pg_current_snapshot()::text, {is_tampered}, {checksums(checked)}"
-            rows = select_checksums(connection, checked, select, QUICK_FINGERPRINT, SERVER_FINGERPRINT)
-            (snapshot, tampered, sums), (fingerprint,), (self.server_fingerprint,) = rows
-            if tampered or fingerprint != checkpoint.catalog.quick_fingerprint:
+            snapshot, tampered, sums = select_checksums(connection, checked, select)
+            if tampered or not self._has_same_user_objects(connection):
                 return None
             if checkpoint.log and checkpoint.log.read(connection, checkpoint.snapshot, logged, delta):
                 return None
@@ -200,7 +201,7 @@ class ChangeReader:
         before = self.checkpoint
         catalog, log = before.catalog, before.log
         with one_snapshot(connection, lambda: all_tables(connection)):
-            if value(connection, FINGERPRINT) != catalog.fingerprint:
+            if fingerprints.fingerprint(connection) != catalog.fingerprint:
                 catalog = read_catalog(connection, catalog.default_schema, self._optional)
                 catalog.require_readable(self._server)
                 self._compared_all = True

@@ -5,7 +5,7 @@ checks, domains, indexes and event triggers call the user's functions, which may
 """
 
 from stateward_adapters.stores.postgres.fragments import USER_SCHEMAS
-from stateward_adapters.stores.postgres.server import TEXT_SETTINGS, Connection, literal, value
+from stateward_adapters.stores.postgres.server import TEXT_SETTINGS, Connection, literal, prepared_value, value
 
 # The servers' role is unknown. So: a path set for ours, those of the tables' owners, and then every other schema.
 _USER_PATH = f"""
@@ -39,7 +39,7 @@ WITH_PINNED_PATH = f"WHERE ({PIN_PATH}) IS NOT NULL"
 
 
 def user_search_path(connection: Connection) -> str:
-    return str(value(connection, _USER_PATH))
+    return str(prepared_value(connection, _USER_PATH))
 
 
 def planner_calls_functions(connection: Connection) -> bool:

@@ -10,6 +10,7 @@ import msgspec
 from psycopg.rows import namedtuple_row
 
 from stateward_adapters.stores.mirror import schema_changes
+from stateward_adapters.stores.postgres import fingerprints
 from stateward_adapters.stores.postgres.catalog import cells, search_path
 from stateward_adapters.stores.postgres.catalog.digests import Digests, read_digests
 from stateward_adapters.stores.postgres.catalog.names import Names, read_excluded
@@ -22,8 +23,8 @@ from stateward_adapters.stores.postgres.catalog.objects import (
     without_details,
 )
 from stateward_adapters.stores.postgres.exclusion import EXCLUDED, or_exclude
-from stateward_adapters.stores.postgres.fragments import FINGERPRINT, OUR_TRIGGERS, USER_SCHEMAS
-from stateward_adapters.stores.postgres.server import Connection, Server, first_rows, identifier, value
+from stateward_adapters.stores.postgres.fragments import OUR_TRIGGERS, USER_SCHEMAS
+from stateward_adapters.stores.postgres.server import Connection, Server, identifier, value
 from stateward_checks.model.evidence import Change
 from stateward_checks.model.ignore import is_ignored
 from stateward_checks.model.schema import Column, ForeignKey, Table
@@ -152,7 +153,7 @@ def read_catalog(
     connection: Connection, default: str, optional: Sequence[str] = (), *, details: bool = True
 ) -> Catalog:
     """Read the catalog, inside a transaction. Unreadable tables that match `optional` are skipped."""
-    (fingerprint,), (role,) = first_rows(connection, FINGERPRINT, "SELECT quote_ident(current_user)")
+    fingerprint, role = fingerprints.fingerprint(connection), value(connection, "SELECT quote_ident(current_user)")
     with connection.cursor(row_factory=namedtuple_row) as cursor:
         found: dict[int, Any] = {row[0]: row for row in cursor.execute(_RELATIONS)}
         fields, keys = _by_relation(cursor.execute(_FIELDS).fetchall()), _by_relation(cursor.execute(_KEYS).fetchall())

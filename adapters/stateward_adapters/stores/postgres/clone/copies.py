@@ -13,6 +13,7 @@ from msgspec.structs import replace
 
 from stateward_adapters.stores.declared import with_declarations
 from stateward_adapters.stores.mirror import recipe_digest
+from stateward_adapters.stores.postgres import fingerprints
 from stateward_adapters.stores.postgres.capture import change_log, own_schema
 from stateward_adapters.stores.postgres.capture.baseline import Baseline, outline, save_baseline
 from stateward_adapters.stores.postgres.capture.change_log import MAX_LOG_BYTES
@@ -22,10 +23,10 @@ from stateward_adapters.stores.postgres.clone.databases import Databases
 from stateward_adapters.stores.postgres.clone.event_triggers import without_trace
 from stateward_adapters.stores.postgres.clone.template import copy_source
 from stateward_adapters.stores.postgres.clone.usage import Usage
-from stateward_adapters.stores.postgres.fragments import FINGERPRINT, HIDDEN_SCHEMA, OWN_SCHEMA
+from stateward_adapters.stores.postgres.fragments import HIDDEN_SCHEMA, OWN_SCHEMA
 from stateward_adapters.stores.postgres.restore.restorer import Restorer, block_writers
 from stateward_adapters.stores.postgres.roles import ServerRoles
-from stateward_adapters.stores.postgres.server import Connection, Server, first_rows, value
+from stateward_adapters.stores.postgres.server import Connection, Server, value
 from stateward_adapters.stores.postgres.session import DatabaseSession
 from stateward_adapters.stores.postgres.suite_sql import run_script, statements_of
 from stateward_adapters.stores.protocol import StoreError, StoreSpec
@@ -226,8 +227,8 @@ class Copies:
                     return False
             restorer.reset_sequences()
         # Turning the user's triggers off and on may have changed the fingerprint.
-        (fingerprint,), (snapshot,) = first_rows(connection, FINGERPRINT, "SELECT pg_current_snapshot()::text")
-        catalog = replace(checkpoint.catalog, fingerprint=fingerprint)
+        catalog = replace(checkpoint.catalog, fingerprint=fingerprints.fingerprint(connection))
+        snapshot = value(connection, "SELECT pg_current_snapshot()::text")
         copy.baseline = replace(copy.baseline, checkpoint=replace(checkpoint, catalog=catalog, snapshot=snapshot))
         return True
 

@@ -14,20 +14,20 @@ import psycopg
 from msgspec.structs import replace
 
 from stateward_adapters.disk import sync
+from stateward_adapters.stores.postgres import fingerprints
 from stateward_adapters.stores.postgres.capture import own_schema
 from stateward_adapters.stores.postgres.capture.baseline import (
     Baseline,
     Checkpoint,
     Versions,
     all_tables,
-    read_roles_fingerprint,
     read_sequences,
     save_lines,
 )
 from stateward_adapters.stores.postgres.capture.change_log import MAX_LOG_BYTES, set_idle
 from stateward_adapters.stores.postgres.capture.reader import is_small
 from stateward_adapters.stores.postgres.capture.row_diff import RowDiff
-from stateward_adapters.stores.postgres.fragments import FINGERPRINT, OWN_SCHEMA
+from stateward_adapters.stores.postgres.fragments import OWN_SCHEMA
 from stateward_adapters.stores.postgres.server import Connection, one_snapshot, value
 from stateward_adapters.stores.protocol import StoreError
 
@@ -116,7 +116,7 @@ class BaselineKeeper:
 
 
 def read_settings(connection: Connection) -> str:
-    return f"{read_roles_fingerprint(connection)} {value(connection, _SETTINGS)}"
+    return f"{fingerprints.roles_fingerprint(connection)} {value(connection, _SETTINGS)}"
 
 
 def wake_log(connection: Connection) -> None:
@@ -128,7 +128,7 @@ def wake_log(connection: Connection) -> None:
 def has_usable_log(connection: Connection, baseline: Baseline) -> bool:
     """Whether the schema and the log are still those of the baseline."""
     catalog, log = baseline.checkpoint.catalog, baseline.checkpoint.log
-    if log is None or value(connection, FINGERPRINT) != catalog.fingerprint:
+    if log is None or fingerprints.fingerprint(connection) != catalog.fingerprint:
         return False
     return log.is_intact(connection) and log.size(connection) <= MAX_LOG_BYTES
 

@@ -9,6 +9,7 @@ from pathlib import Path
 import psycopg
 from msgspec import structs
 
+from stateward_adapters.stores.postgres import fingerprints
 from stateward_adapters.stores.postgres.capture.baseline import Baseline, Versions, all_tables, read_sequences
 from stateward_adapters.stores.postgres.capture.change_log import BRIEF_LOCK, event_triggers, snapshot_after_commit
 from stateward_adapters.stores.postgres.capture.large_objects import large_object_changes, read_large_objects
@@ -19,7 +20,6 @@ from stateward_adapters.stores.postgres.catalog.names import Names, has_rows, re
 from stateward_adapters.stores.postgres.catalog.objects import SchemaObjects, read_objects, without_details
 from stateward_adapters.stores.postgres.catalog.search_path import user_search_path
 from stateward_adapters.stores.postgres.catalog.tables import Catalog, Layout, catalog_changes, read_catalog, read_lines
-from stateward_adapters.stores.postgres.fragments import FINGERPRINT, QUICK_FINGERPRINT
 from stateward_adapters.stores.postgres.restore.large_objects import statements_to_restore
 from stateward_adapters.stores.postgres.restore.rows import attempt_write, rewrite_rows
 from stateward_adapters.stores.postgres.restore.schema import SchemaRestorer, differing_keys, misplaced_columns
@@ -78,7 +78,7 @@ class Restorer:
         """The relations whose rows could not be written, and why."""
 
     def has_baseline_catalog(self) -> bool:
-        return bool(value(self._connection, FINGERPRINT) == self._wanted.fingerprint)
+        return fingerprints.fingerprint(self._connection) == self._wanted.fingerprint
 
     def diff(self) -> Diff:
         connection, catalog = self._connection, self._catalog()
@@ -218,13 +218,13 @@ class Restorer:
 
     def _catalog(self) -> Catalog:
         """Return the catalog as it is now, with no more detail than the baseline has."""
-        if value(self._connection, FINGERPRINT) != self._latest.fingerprint:
+        if fingerprints.fingerprint(self._connection) != self._latest.fingerprint:
             has_details = self._wanted.digests is not None
             self._latest = read_catalog(self._connection, self._wanted.default_schema, details=has_details)
         return self._latest
 
     def _read_objects(self) -> SchemaObjects:
-        if value(self._connection, QUICK_FINGERPRINT) == self._latest.quick_fingerprint:
+        if fingerprints.quick_fingerprint(self._connection) == self._latest.quick_fingerprint:
             return self._latest.objects
         objects = read_objects(self._connection, self._wanted.default_schema)
         return without_details(objects) if self._wanted.digests is None else objects

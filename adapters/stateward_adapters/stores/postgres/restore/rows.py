@@ -13,7 +13,7 @@ from stateward_adapters.stores.postgres.catalog.tables import Layout, Relation
 from stateward_adapters.stores.postgres.exclusion import EXCLUDED
 from stateward_adapters.stores.postgres.fragments import ENABLED, OUR_TRIGGERS, USER_SCHEMAS
 from stateward_adapters.stores.postgres.restore.schema import SchemaRestorer, differing_keys, is_fatal, relaxed
-from stateward_adapters.stores.postgres.server import Connection, identifier, value
+from stateward_adapters.stores.postgres.server import Connection, execute_prepared, identifier, value
 
 # Triggers and rules that our writes would fire: the table, whether we own it, and how to disable and enable each.
 FIRING = f"""
@@ -35,7 +35,7 @@ _EQUALITY = """
     SELECT indrelid, attname, format('OPERATOR(%s.%s)', oprnamespace::regnamespace, oprname)
     FROM pg_index, unnest(indkey::int2[], indclass::oid[]) AS keys(number, class), pg_attribute, pg_opclass c,
          pg_amop, pg_operator o
-    WHERE indisprimary AND indrelid = ANY('{{{oids}}}') AND (attrelid, attnum) = (indrelid, number) AND c.oid = class
+    WHERE indisprimary AND indrelid = ANY($1::oid[]) AND (attrelid, attnum) = (indrelid, number) AND c.oid = class
       AND (amopfamily, amoplefttype, amoprighttype, amopstrategy) = (opcfamily, opcintype, opcintype, 3)
       AND o.oid = amopopr
 """
@@ -46,7 +46,7 @@ _CREATE_WORK_TABLE = "CREATE TEMPORARY TABLE _stateward_undo (relation oid, came
 # Some tables, and those that a foreign key's action on them can reach.
 _REACHED = """
     WITH RECURSIVE reached(oid) AS (
-        SELECT unnest('{{{oids}}}'::oid[])
+        SELECT unnest($1::oid[])
         UNION SELECT coalesce(relid::oid, conrelid) FROM reached JOIN pg_constraint ON confrelid = reached.oid
               LEFT JOIN pg_partition_tree(conrelid) ON true
               WHERE current_setting('session_replication_role') <> 'replica'
@@ -65,8 +65,7 @@ def is_replica_role(connection: Connection) -> bool:
 @contextlib.contextmanager
 def without_user_triggers(connection: Connection, search_path: str, relations: Iterable[Relation]) -> Iterator[None]:
     """Disable the triggers that writes to these would fire. Use inside a transaction, so that nobody else sees it."""
-    oids = ",".join(str(relation.layout.oid) for relation in relations)
-    firing = connection.execute(f"{FIRING} AND c.oid IN ({_REACHED.format(oids=oids)})").fetchall()
+    firing = execute_prepared(connection, f"{FIRING} AND c.oid IN ({_REACHED})", _oid_array(relations)).fetchall()
     if firing:
         execute_with_path(connection, search_path, "; ".join(off for _, _, off, _ in firing))
     yield
@@ -77,8 +76,8 @@ def without_user_triggers(connection: Connection, search_path: str, relations: I
 def rewrite_rows(connection: Connection, search_path: str, relations: Sequence[Relation], lines: Lines) -> None:
     """Revert the rows of all tables in one statement, because foreign keys are checked at its end."""
     _load_work_table(connection, search_path, relations, lines)
-    oids = ",".join(str(relation.layout.oid) for relation in relations)
-    equality = {(oid, name): operator for oid, name, operator in connection.execute(_EQUALITY.format(oids=oids))}
+    operators = execute_prepared(connection, _EQUALITY, _oid_array(relations))
+    equality = {(oid, name): operator for oid, name, operator in operators}
     with without_user_triggers(connection, search_path, relations):
         if not is_replica_role(connection):
             # Deleting a changed row would cascade, so try updates. Those fail where two rows swapped a unique value.
@@ -108,6 +107,10 @@ def attempt_write(connection: Connection, schema: SchemaRestorer, write: Callabl
     if isinstance(error, psycopg.errors.ForeignKeyViolation | psycopg.errors.RestrictViolation):
         error = _attempt(connection, partial(write_relaxed, error, foreign_keys=True))
     return error
+
+
+def _oid_array(relations: Iterable[Relation]) -> str:
+    return "{" + ",".join(str(relation.layout.oid) for relation in relations) + "}"
 
 
 def _attempt(connection: Connection, write: Callable[[], None]) -> psycopg.Error | None:
