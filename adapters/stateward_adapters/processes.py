@@ -16,7 +16,8 @@ import signal
 import socket
 import subprocess
 import threading
-from collections.abc import Callable, Mapping, Sequence
+import time
+from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
 from typing import IO, Any, Self
 
@@ -29,6 +30,8 @@ QUOTED_BYTES = 2000
 
 _READ_BYTES = 256 * 1024
 _REAP_SECONDS = 2.0
+_PID_REUSE_SECONDS = 2.0
+"""No system runs through all its process ids in less."""
 
 _File = IO[bytes] | int
 
@@ -69,6 +72,7 @@ class ProcessTree:
     ) -> None:
         self._mark = secrets.token_hex(8)
         self._descendants: set[psutil.Process] = set()
+        self._started_at, self._earlier_pids = time.monotonic(), psutil.pids()
         stdin, stdout, stderr = stdio
         marked = {**env, TREE_VARIABLE: self._mark}
         try:
@@ -100,7 +104,9 @@ class ProcessTree:
         for process in self._descendants:
             with contextlib.suppress(psutil.Error):
                 process.kill()
-        _kill_marked(TREE_VARIABLE, lambda mark: mark == self._mark)
+        # Reading the variables of every process costs more than a short command does.
+        unrelated = self._earlier_pids if time.monotonic() < self._started_at + _PID_REUSE_SECONDS else ()
+        _kill_marked(TREE_VARIABLE, lambda mark: mark == self._mark, unrelated)
 
 
 class SupervisedProcess:
@@ -263,11 +269,11 @@ def _is_alive(pid: int) -> bool:
         return False
 
 
-def _kill_marked(variable: str, matches: Callable[[str], bool]) -> int:
+def _kill_marked(variable: str, matches: Callable[[str], bool], unrelated: Collection[int] = ()) -> int:
     killed: set[int] = set()
     while True:
         before = len(killed)
-        for pid in set(psutil.pids()) - killed - {os.getpid()}:
+        for pid in set(psutil.pids()) - killed - {os.getpid(), *unrelated}:
             with contextlib.suppress(psutil.Error, OSError):
                 process = psutil.Process(pid)
                 if matches(process.environ().get(variable, "")):

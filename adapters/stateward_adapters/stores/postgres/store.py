@@ -12,28 +12,19 @@ from stateward_adapters.stores.locks import claim_source
 from stateward_adapters.stores.postgres import diagnosis, source
 from stateward_adapters.stores.postgres.capture import own_schema
 from stateward_adapters.stores.postgres.capture.baseline import is_worth_reading, save_baseline
-from stateward_adapters.stores.postgres.catalog.search_path import set_path, user_search_path
 from stateward_adapters.stores.postgres.catalog.tables import Catalog, default_schema, read_catalog
 from stateward_adapters.stores.postgres.clone.copies import Copies
 from stateward_adapters.stores.postgres.clone.databases import Databases
+from stateward_adapters.stores.postgres.clone.source_writes import SourceWrites
 from stateward_adapters.stores.postgres.restore.kept import BaselineKeeper
 from stateward_adapters.stores.postgres.restore.proof import RestoreProof, UndoTrial
 from stateward_adapters.stores.postgres.restore.undo_log import UndoLog
 from stateward_adapters.stores.postgres.roles import ServerRoles
-from stateward_adapters.stores.postgres.server import Connection, Server, first_rows
+from stateward_adapters.stores.postgres.server import Connection, Server
 from stateward_adapters.stores.protocol import Diagnosis, Session, StoreBusyError, StoreSpec, Workspace
 from stateward_adapters.stores.server.store import ServerStore, warn_of_leftovers
 from stateward_checks.matching.describe import counted
 
-_TABLE_WRITES = """
-    SELECT relid::regclass::text,
-           sum(pg_relation_size(relid)) OVER (ORDER BY pg_relation_size(relid), relid) < 4e6
-               AND has_schema_privilege(schemaname, 'USAGE') AND has_table_privilege(relid, 'SELECT'),
-           n_tup_ins + n_tup_upd + n_tup_del
-    FROM pg_stat_user_tables JOIN pg_class c ON c.oid = relid
-    WHERE relkind = 'r' AND relpersistence <> 't' ORDER BY relid
-"""
-_ROW_VERSIONS = "pg_catalog.concat(pg_catalog.count(*), ' ', pg_catalog.sum(xmin::text::bigint))"
 _SAME_IDENTITY = (
     "are on servers made from one backup, so their undo data cannot be told apart; rename one of the databases"
 )
@@ -44,12 +35,14 @@ class PostgresStore(ServerStore):
         self._server = Server(spec)
         self._roles, self._proof = ServerRoles(self._server, spec), RestoreProof(self._server)
         self._keeper = BaselineKeeper(self._remove_kept_baseline)
+        self._source_writes = SourceWrites(self._server)
         super().__init__(spec, workspace, Copies(self._server, spec, workspace.scratch))
 
     def keep_baseline(self) -> None:
         self._keeper.is_enabled = True
 
     def close(self) -> None:
+        self._source_writes.close()
         self._keeper.close()
         super().close()
 
@@ -64,14 +57,7 @@ class PostgresStore(ServerStore):
             return messages + [f"dropped the copy `{name}`" for name in Databases(self._server).drop_abandoned()]
 
     def source_fingerprint(self) -> str:
-        """Row versions show a write at once. A large table has only its statistics, which lag by seconds."""
-        with self._source("read the source", reads_catalog=False) as connection:
-            parts = [
-                f"(SELECT {_ROW_VERSIONS} FROM ONLY {name})" if small else f"'{writes}'"
-                for name, small, writes in connection.execute(_TABLE_WRITES).fetchall()
-            ]
-            path = set_path(user_search_path(connection))  # An index may need it, just to plan the query.
-            return str(first_rows(connection, path, f"SELECT ARRAY[{', '.join(parts)}]::text[]")[1:])
+        return self._source_writes.fingerprint()
 
     def _prepare_source(self) -> str | None:
         with self._source("reach the database") as connection:
@@ -168,9 +154,9 @@ class PostgresStore(ServerStore):
             return read_catalog(connection, default, optional)
 
     @contextlib.contextmanager
-    def _source(self, action: str, *, reads_catalog: bool = True) -> Iterator[Connection]:
+    def _source(self, action: str) -> Iterator[Connection]:
         with (
             self._server.wrap_errors(action),
-            contextlib.closing(self._server.connect(self._server.database, reads_catalog=reads_catalog)) as opened,
+            contextlib.closing(self._server.connect(self._server.database)) as opened,
         ):
             yield opened

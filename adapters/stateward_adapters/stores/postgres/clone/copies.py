@@ -226,9 +226,10 @@ class Copies:
                 if restorer.revert(diff) or restorer.refresh_views(diff):
                     return False
             restorer.reset_sequences()
-        # Turning the user's triggers off and on may have changed the fingerprint.
-        catalog = replace(checkpoint.catalog, fingerprint=fingerprints.fingerprint(connection))
-        snapshot = value(connection, "SELECT pg_current_snapshot()::text")
+            # A writer that waits for our locks commits right after us, and its rows are not the baseline's.
+            snapshot = change_log.snapshot_after_commit(connection)
+            # Turning the user's triggers off and on may have changed the fingerprint.
+            catalog = replace(checkpoint.catalog, fingerprint=fingerprints.fingerprint(connection))
         copy.baseline = replace(copy.baseline, checkpoint=replace(checkpoint, catalog=catalog, snapshot=snapshot))
         return True
 
