@@ -1,7 +1,8 @@
 """What `isolation: restore` costs on PostgreSQL: `python -m tests.benchmarks.postgres_restore [ROWS...]`.
 
 First a call that writes nothing, through `serve`, beside no store. Then at each size a trial after the first that
-changes 10 rows, beside `CREATE DATABASE ... TEMPLATE`. Exit status 1 says that a target was missed.
+changes 10 rows, beside `CREATE DATABASE ... TEMPLATE`: on a server with PostgreSQL's default settings, and on the
+tests' server, which has `fsync` off. Exit status 1 says that a target was missed.
 """
 
 import contextlib
@@ -22,7 +23,8 @@ from tests.benchmarks.relay import STDIO, target
 from tests.benchmarks.relay_load import Caller
 from tests.gateway.relay.serving import TOKEN, listening
 from tests.support.commands import STATEWARD
-from tests.support.databases.postgres import fresh_database
+from tests.support.databases.postgres import PostgresRecipe, fresh_database, installed_bin, server_url
+from tests.support.databases.throwaway import throwaway_url
 
 TRIALS, COPIES, CALL_ROUNDS = 15, 3, 8
 OUTSIDE_WRITE = "UPDATE orders SET status = status || '.' WHERE id = 2"
@@ -71,6 +73,12 @@ def trial(session, server):
     return begin + capture
 
 
+def between_trials(session):
+    """A run watches the source after a restore, and reverts any stray write before the next trial."""
+    session.begin()
+    return [*session.capture(), *session.rewind()]
+
+
 def trials_of_a_run(bench, server):
     session = bench.open(bench.unprepared())
     session.hold(graded=True)
@@ -78,7 +86,9 @@ def trials_of_a_run(bench, server):
         elapsed = trial(session, server)
         restore, reverted = timed(lambda: list(session.rewind()))
         assert len(reverted) == 10
-        yield elapsed + restore
+        between, strays = timed(lambda: between_trials(session))
+        assert not strays
+        yield elapsed + restore + between
     session.close()
 
 
@@ -115,10 +125,10 @@ def trials(databases, folder):
     return [[[each[index] for each in of_kind] for of_kind in rounds] for index in range(len(databases))]
 
 
-def medians_by_size(sizes, folder):
+def medians_by_size(server, sizes, folder):
     """In ms: a later trial of a run, a later one under `serve`, and a copy from a template."""
     with contextlib.ExitStack() as stack:
-        databases, medians = [stack.enter_context(fresh_database()) for _ in sizes], {}
+        databases, medians = [stack.enter_context(fresh_database(server=server)) for _ in sizes], {}
         for rows, database in zip(sizes, databases, strict=True):
             database.execute(TABLE.format(rows=rows))
         totals = [each.execute("SELECT sum(total) FROM orders") for each in databases]
@@ -132,11 +142,10 @@ def medians_by_size(sizes, folder):
     return medians
 
 
-def main(sizes):
-    with tempfile.TemporaryDirectory() as folder:
-        met = [calls(Path(folder))]
-        print("rows, first trial ms, later trial of a run ms, later trial under serve ms, CREATE DATABASE ms")
-        medians = medians_by_size(sorted(sizes), Path(folder))
+def restores(server, sizes, folder):
+    """Whether each target is met."""
+    print("rows, first trial ms, later trial of a run ms, later trial under serve ms, CREATE DATABASE ms")
+    medians, met = medians_by_size(server, sorted(sizes), folder), []
     smallest, *larger = medians
     for rows, (column, kind) in itertools.product(larger, enumerate(["of a run", "under serve"])):
         ours, growth = medians[rows][column], 1.5 if rows <= 1_000_000 else 2
@@ -145,6 +154,19 @@ def main(sizes):
         )
         if rows >= 1_000_000:
             met.append(target(f"CREATE DATABASE / a trial {kind}, {rows} rows", medians[rows][2] / ours, at_least=5))
+    return met
+
+
+def main(sizes):
+    servers = {
+        "default settings": throwaway_url(PostgresRecipe(installed_bin(), settings=())),
+        "fsync off": server_url(),
+    }
+    with tempfile.TemporaryDirectory() as folder:
+        met = [calls(Path(folder))]
+        for name, server in servers.items():
+            print(f"a server with {name}")
+            met += restores(server, sizes, Path(folder))
     return 0 if all(met) else 1
 
 

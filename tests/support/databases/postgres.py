@@ -23,9 +23,8 @@ from tests.support.tiers import refuse_in_quick_test
 
 OLDEST_DEFAULT = 15
 NOT_INSTALLED = f"no PostgreSQL {OLDEST_DEFAULT} or later: `apt install postgresql`"
+ADDRESS = ("listen_addresses=127.0.0.1", "unix_socket_directories=")
 SETTINGS = (
-    "listen_addresses=127.0.0.1",
-    "unix_socket_directories=",
     "max_connections=200",
     "shared_buffers=32MB",
     "max_prepared_transactions=5",
@@ -41,6 +40,7 @@ class PostgresRecipe:
     bin: Path
     worker: str = os.environ.get("PYTEST_XDIST_WORKER", "")
     """Each worker has its own server, because a role that one test makes is an effect in another's trial."""
+    settings: tuple[str, ...] = SETTINGS
 
     def initialize(self, folder, password):
         (folder / "password").write_text(password)
@@ -49,7 +49,8 @@ class PostgresRecipe:
         run_as_server([self.bin / "initdb", "--no-sync", "--encoding=UTF8", "--locale=C.UTF-8", *login, "data"], folder)
 
     def command(self, folder, port):
-        return [self.bin / "postgres", "-D", folder / "data", f"--port={port}", *(f"--{each}" for each in SETTINGS)]
+        options = [f"--{each}" for each in (f"port={port}", *ADDRESS, *self.settings)]
+        return [self.bin / "postgres", "-D", folder / "data", *options]
 
     def url(self, port, password):
         return f"postgresql://{USER}:{password}@127.0.0.1:{port}/postgres"
@@ -131,8 +132,8 @@ def execute(url, sql):
 
 
 @contextlib.contextmanager
-def fresh_database(options="", *, bin_folder=None):
-    server = server_url(bin_folder)
+def fresh_database(options="", *, bin_folder=None, server=None):
+    server = server or server_url(bin_folder)
     database = Database(server_url=server, bin_folder=bin_folder)
     execute(server, f"CREATE DATABASE {database.name} {options}")
     try:

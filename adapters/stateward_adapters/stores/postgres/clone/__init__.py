@@ -6,5 +6,6 @@ dump            loads a dump, without the objects that the role may not create
 programs        finds and runs pg_dump and pg_restore
 foreign         keeps a copy from writing to other databases
 event_triggers  keeps the user's event triggers from recording our DDL
+source_writes   shows a write that has missed the copy
 databases       names, creates and drops our databases
 """
