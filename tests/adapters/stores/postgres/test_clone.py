@@ -8,6 +8,7 @@ from stateward_adapters.stores.postgres.clone import copies, template
 from stateward_adapters.stores.protocol import StoreError
 from stateward_checks.model.errors import Place, SuiteError
 from stateward_checks.model.task import Sql
+from tests.support.commands import wait_until
 from tests.support.databases.postgres import execute, fresh_database
 from tests.support.databases.postgres_shop import SHOP, summary
 
@@ -183,3 +184,13 @@ def test_a_setup_that_uses_the_time_keeps_its_recipe_until_the_source_changes(po
     postgres.execute("INSERT INTO t DEFAULT VALUES")
     stores[2].prepare()
     assert stores[0].recipe == stores[1].recipe != stores[2].recipe
+
+
+def test_the_connection_that_watches_the_source_is_replaced_when_lost_and_closed_when_idle(postgres, bench):
+    ours = "FROM pg_stat_activity WHERE datname = current_database() AND application_name = 'stateward'"
+    postgres.execute(SHOP)
+    store = bench.store()
+    before = store.source_fingerprint()
+    postgres.execute(f"SELECT pg_terminate_backend(pid, 5000) {ours}")
+    assert store.source_fingerprint() == before
+    wait_until(lambda: not postgres.execute(f"SELECT 1 {ours}"))
