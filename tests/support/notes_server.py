@@ -37,6 +37,13 @@ def crash():
     os._exit(7)
 
 
+def lock():
+    """Mark `sql` read-only from now on."""
+    os.environ["READ_ONLY"] = "sql"
+    with WRITING:
+        print(json.dumps({"jsonrpc": "2.0", "method": "notifications/tools/list_changed"}), flush=True)
+
+
 TOOLS = {
     "sql": sql,
     "sql_later": sql_later,
@@ -50,6 +57,8 @@ TOOLS = {
     "recall": lambda: MEMORY,
     "pid": os.getpid,
 }
+if os.environ.get("CAN_LOCK"):
+    TOOLS["lock"] = lock
 
 
 def answer(request):
@@ -58,9 +67,12 @@ def answer(request):
         about = {"capabilities": {"tools": {}}, "serverInfo": {"name": "notes", "version": "1"}}
         return {"result": {"protocolVersion": params["protocolVersion"], **about}}
     if request["method"] == "tools/list":
+        if step := os.environ.get("AT_LIST"):
+            tool, arguments = json.loads(step)
+            TOOLS[tool](**arguments)
         tools = [{"name": name, "inputSchema": {"type": "object"}} for name in TOOLS]
         for tool in tools:
-            if tool["name"] == os.environ.get("READ_ONLY"):
+            if tool["name"] in os.environ.get("READ_ONLY", "").split():
                 tool["annotations"] = {"readOnlyHint": True}
         return {"result": {"tools": tools}}
     if request["method"] != "tools/call":

@@ -142,8 +142,6 @@ class StoreShape:
     """Lists of scalars inside a cell are compared in any order."""
     exclude: tuple[str, ...] = field(default=(), kw_only=True)
     """Globs of tables that were not watched, and so are not in the schema."""
-    settles: bool = field(default=False, kw_only=True)
-    """Known only from a record: a call's work may land after its reply. No verdict depends on it."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -26,6 +26,7 @@ Entries leave the relay through `stateward.trial.recorder.TrialRecorder.append`,
     admission        whether a message may reach the server
     calls            the state of each tool call, and draining at the trial's end
     server_requests  requests from the server to the agent
+    tool_lister      asks for the tools' hints where no agent has
     journal_writer   the relay's journal entries
     identity         the agent, the user and the trace that a request names
     jwt_verifier     checks a token against the suite's keys

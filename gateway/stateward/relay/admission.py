@@ -8,6 +8,7 @@ from stateward.relay.calls import TASK_METHODS, Calls, Exchange, ToolCall
 from stateward.relay.journal_writer import JournalWriter
 from stateward.relay.policy.ambiguity import Ambiguity
 from stateward.relay.policy.faults import fault_result
+from stateward.relay.policy.hints import Hints
 from stateward.relay.policy.rules import Rules
 from stateward.relay.protocol import jsonrpc
 from stateward.relay.protocol.types import KeysUnavailableError, UnavailableError, UnverifiedError
@@ -51,10 +52,10 @@ class Admission:
         calls: Calls,
         journal: JournalWriter,
         ending: asyncio.Event,
-        read_only_tools: set[tuple[str, str]],
+        hints: Hints,
     ) -> None:
         self._rules, self._calls, self._journal, self._ending = rules, calls, journal, ending
-        self._read_only_tools = read_only_tools
+        self._hints = hints
 
     async def admit(self, exchange: Exchange, entry: Message) -> Refusal | None:
         frame = exchange.frame
@@ -150,7 +151,7 @@ class Admission:
         call = ToolCall(self._calls.count + 1, exchange, fault)
         entry.call = call.seq
         entry.fault = fault.kind if fault else None
-        entry.read_only = (entry.server, str(exchange.frame.body.name)) in self._read_only_tools
+        entry.read_only = (entry.server, str(exchange.frame.body.name)) in self._hints.read_only
         exchange.frame.number = self._journal.require(entry)
         exchange.call = call
         self._calls.count = call.seq

@@ -14,7 +14,7 @@ import msgspec
 from stateward.relay.protocol.jsonrpc import META_PREFIX, Frame, dig, key
 from stateward.relay.protocol.types import Caller, CallWatcher
 from stateward.relay.upstream.servers import Server
-from stateward.relay.upstream.transport import Headers, InternalRequest, Transport, TransportError
+from stateward.relay.upstream.transport import Headers, InternalRequest, Peer, Transport, TransportError
 from stateward_checks.model.task import Fault
 
 Outcome = Literal["succeeded", "failed"]
@@ -39,6 +39,7 @@ class Exchange(msgspec.Struct, eq=False):
     hold_seconds: float = 0.0
     """How long a `delay` fault keeps the reply from the agent."""
     caller: Caller = Caller()
+    peer: Peer | None = None
 
 
 class ToolCall(msgspec.Struct, eq=False):

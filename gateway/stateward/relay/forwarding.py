@@ -81,7 +81,7 @@ class ForwardedRequest(OutboundRequest):
         kept, session = [], self._session
         version = self.headers.get("mcp-protocol-version") or session.version
         for frame in self.packet.frames:
-            exchange = Exchange(frame, self._server, self._transport, self.headers)
+            exchange = Exchange(frame, self._server, self._transport, self.headers, peer=session)
             is_wanted = frame.method != "notifications/cancelled" or self._take_cancellation(frame)
             await self._transport.prepare(frame, session)
             try:

@@ -7,17 +7,20 @@ from collections.abc import Iterable
 
 from stateward.concurrency import BackgroundTasks
 from stateward.record.format.entries import Identified, JournalError, Logged, Message
+from stateward.record.results.hints import LIST_CHANGED
 from stateward.relay import identity
 from stateward.relay.admission import Admission, Refusal
 from stateward.relay.calls import TASK_NOTIFICATIONS, AnsweredCall, Calls, Exchange, Outcome, ToolCall, wait_for_calls
 from stateward.relay.journal_writer import JournalWriter, message_of
-from stateward.relay.policy import faults, hints
+from stateward.relay.policy import faults
+from stateward.relay.policy.hints import Hints
 from stateward.relay.policy.rules import Rules
 from stateward.relay.policy.standing import StandingBans
 from stateward.relay.protocol import jsonrpc
 from stateward.relay.protocol.jsonrpc import Frame
 from stateward.relay.protocol.types import Caller, RelayContext, ServerError, UnavailableError, UnverifiedError
 from stateward.relay.server_requests import ServerRequest, ServerRequests, replace_roots
+from stateward.relay.tool_lister import ToolLister
 from stateward.relay.upstream.servers import Server, Servers
 from stateward.relay.upstream.transport import NO_HEADERS, Headers, Transport, TransportError
 from stateward.suite.config import Identity
@@ -25,7 +28,7 @@ from stateward.suite.credentials import cookie_secrets
 
 
 class Relay:
-    def __init__(self, servers: Servers, context: RelayContext) -> None:
+    def __init__(self, servers: Servers, context: RelayContext, hints: Hints | None = None) -> None:
         self.servers, self._context = servers, context
         self.is_graded = context.task is not None
         self._asks_identity = context.identity != Identity()
@@ -44,7 +47,9 @@ class Relay:
         self._calls = Calls(context.watcher)
         self._lost_requests: dict[tuple[str, ...], str] = {}
         """Why each request failed whose session the server had lost, until the agent repeats it."""
-        self._admission = Admission(self.rules, self._calls, self.journal, self.ending, context.read_only_tools)
+        hints = hints or Hints()
+        self._admission = Admission(self.rules, self._calls, self.journal, self.ending, hints)
+        self._tool_lister = ToolLister(hints, self.journal, may_open_session=self.is_graded)
         self._server_requests = ServerRequests(self.journal, self._background.start)
         self._identified: Identified | None = None
         self._unverified: UnverifiedError | None = None
@@ -66,8 +71,21 @@ class Relay:
             self._server_requests.decline_all()
         return await wait_for_calls(self._calls, timeout, self._record_poll, may_stop_servers=self.is_graded)
 
-    async def close(self) -> None:
-        """Journal what the servers logged and how they failed. Nothing is appended afterwards."""
+    def note_change(self) -> None:
+        """Rows changed during one call alone, so its tool's hint is worth knowing."""
+        if self._tool_lister.note_change() and not self.is_graded:
+            self._background.start(self._tool_lister.ask_soon())
+
+    async def before_session_ends(self) -> None:
+        """Outside a graded trial, tools are listed only in an agent's own session, so this is the last chance."""
+        if not self.is_graded:
+            await self._tool_lister.ask()
+
+    async def close(self, *, may_list_tools: bool = False) -> None:
+        """Journal what the servers logged and how they failed. Nothing is appended afterwards.
+
+        A graded trial lists tools only here, after its last capture, so that what a server then writes is not graded.
+        """
         if self.journal.is_closed:
             return
         self.ending.set()
@@ -86,6 +104,9 @@ class Relay:
                 self.journal.record_error(f"{text}, as if it had lost the session, and the request was not repeated")
             if self.is_graded and self._unverified is not None:
                 self.journal.record_error(f"the agent could not reach its tools: {self._unverified}")
+            if may_list_tools:
+                # After the failures, so that a server which dies of it does not make the trial an error.
+                await self._tool_lister.ask()
             if self.journal.write_error is not None:
                 self.journal.record_error(f"part of the traffic could not be recorded: {self.journal.write_error}")
         finally:
@@ -142,7 +163,10 @@ class Relay:
             return refusal
         user = self._identified
         exchange.caller = Caller(entry.agent, user.subject, user.verified) if user else Caller(entry.agent)
-        return await self._admission.admit(exchange, entry)
+        refused = await self._admission.admit(exchange, entry)
+        if refused is None and frame.method == "tools/call":
+            self._tool_lister.note_call(exchange)
+        return refused
 
     async def admit_without_message(self, method: str, headers: Headers) -> Refusal | None:
         """Return a refusal for an HTTP GET or DELETE that lacks a required token."""
@@ -165,7 +189,7 @@ class Relay:
         call, exchange.call = exchange.call, None
         if request.method == "tools/list" and reply.error is None:
             server.catalog.learn(reply)
-            hints.learn_read_only(self._context.read_only_tools, server.name, reply)
+            self._tool_lister.learn(server.name, reply)
             self.rules.filter_list(server.launch, reply)
         entry = message_of(server.name, "server", reply)
         entry.answers = request.number
@@ -215,6 +239,8 @@ class Relay:
         if frame.is_response:
             # A resumed stream may deliver a tool list a second time.
             self.rules.filter_list(server.launch, frame)
+        elif frame.method == LIST_CHANGED:
+            self._tool_lister.note_list_changed(server.name)
         entry = message_of(server.name, "server", frame)
         call = self._calls.of_task(server.name, frame) if frame.method in TASK_NOTIFICATIONS else None
         if call is not None:

@@ -7,6 +7,7 @@ from collections.abc import Awaitable, Callable, Hashable, Iterable
 from typing import TYPE_CHECKING
 
 from stateward.concurrency import BackgroundTasks
+from stateward.record.results.hints import LIST_CHANGED
 from stateward.relay.identity import client_name
 from stateward.relay.journal_writer import message_of
 from stateward.relay.protocol import jsonrpc
@@ -105,7 +106,7 @@ class Session:
             return
         listed_under, self._listed_under = self._listed_under, relay.rules.tools
         if listed_under != relay.rules.tools and self.handshake is not None:
-            notice = Frame(jsonrpc.message("notifications/tools/list_changed"))
+            notice = Frame(jsonrpc.message(LIST_CHANGED))
             relay.journal.write(message_of(self.context.server, "gateway", notice))
             await self.push(notice.data)
 
@@ -155,6 +156,10 @@ class Session:
             if self.is_closed and not self.open_requests:
                 self._all_answered.set()
 
+    async def before_end(self) -> None:
+        if (relay := self.relay) is not None:
+            await relay.before_session_ends()
+
     def close(self) -> None:
         """Close the session. Its calls in flight are still followed to their end."""
         self.is_closed = True
@@ -167,6 +172,7 @@ class Session:
     async def end_with_server(self) -> None:
         """After `close`, end the server's session. Wait for open calls first, or it may drop them."""
         await self._all_answered.wait()
+        await self.before_end()
         if self.transport is not None:
             await self.transport.close()
 

@@ -1,7 +1,7 @@
 """What a run must say besides its verdicts: stray writes, sources that changed, and false hints."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from stateward.record.index.summaries import TrialSummary
 from stateward.record.results.models import StrayWrite, TrialResult
@@ -29,15 +29,29 @@ def stray_notices(writes: Sequence[StrayWrite]) -> list[str]:
 
 def read_only_notices(trials: Sequence[TrialResult | TrialSummary]) -> list[str]:
     """Return a line for each tool that is marked read-only and seems to write."""
-    calls: dict[str, list[tuple[str, int]]] = {}
-    for trial in trials:
-        for tool, seqs in trial.false_read_only_calls.items():
-            calls.setdefault(tool, []).extend((trial.id, seq) for seq in seqs)
-    return [
-        f"`{tool}` is marked read-only, yet rows changed during {counted(len(found), 'call')} of it, "
-        f"first in call {found[0][1]} of trial {found[0][0]}. No verdict depends on the hint."
-        for tool, found in calls.items()
+    certain = _calls_by_tool((trial.id, trial.false_read_only_calls) for trial in trials)
+    maybe = _calls_by_tool((trial.id, trial.maybe_false_read_only_calls) for trial in trials)
+    notices = [
+        f"`{tool}` is marked read-only, yet rows changed during {calls}. No verdict depends on the hint."
+        for tool, calls in certain.items()
     ]
+    return notices + [
+        f"`{tool}` is marked read-only, and rows changed during {calls}. "
+        "They may be work that an earlier call queued: `stateward probe` tells."
+        for tool, calls in maybe.items()
+        if tool not in certain
+    ]
+
+
+def _calls_by_tool(trials: Iterable[tuple[str, dict[str, list[int]]]]) -> dict[str, str]:
+    calls: dict[str, list[tuple[str, int]]] = {}
+    for trial_id, by_tool in trials:
+        for tool, seqs in by_tool.items():
+            calls.setdefault(tool, []).extend((trial_id, seq) for seq in seqs)
+    return {
+        tool: f"{counted(len(found), 'call')} of it, first in call {found[0][1]} of trial {found[0][0]}"
+        for tool, found in calls.items()
+    }
 
 
 def source_notices(stores: Sequence[str]) -> list[str]:

@@ -28,6 +28,7 @@ _PACES = {
 }
 _VARIABLE_PARTS = re.compile(r"\"[^\"]*\"|'[^']*'|\w*\d\w*")
 FALSE_READ_ONLY = "its tool is marked read-only, yet rows changed during the call"
+MAYBE_FALSE_READ_ONLY = "its tool is marked read-only; what changed may be work that an earlier call queued"
 MEANWHILE = "by someone else (a meanwhile fault)"
 
 

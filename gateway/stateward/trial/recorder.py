@@ -94,6 +94,8 @@ class TrialRecorder:
         elif type(entry) is Changed:
             if (error := self._environment.check_change(entry)) is not None:
                 self.record_error(error)
+            if len(entry.calls) == 1 and self.relay is not None:
+                self.relay.note_change()
         elif type(entry) is Identified:
             self._subject = entry.subject
         elif type(entry) is Message:
@@ -195,7 +197,8 @@ class TrialRecorder:
     async def stop(self) -> None:
         """Stop the relay and the trackers from adding to the journal."""
         if self.relay is not None:
-            await self.relay.close()
+            # A server that died of being asked could not restore its store.
+            await self.relay.close(may_list_tools=not self._environment.restores_through_stack)
         for tracker in self._trackers:
             tracker.leave(self)
         services = self._environment.services
@@ -239,7 +242,7 @@ class TrialRecorder:
             raise
 
     def _start_relay(self, servers: Servers, context: RelayContext) -> None:
-        self.relay = Relay(servers, context)
+        self.relay = Relay(servers, context, self._environment.hints)
         if context.task is not None and any(fault.kind == "meanwhile" for fault in context.task.faults):
             environment = self._environment
             self._meanwhile = MeanwhileWriter(environment.trackers, environment.settle, context.limits.drain_seconds)

@@ -302,7 +302,6 @@ class Trial:
                 verifier=self._context.verifier,
                 standing_bans=config.forbid,
                 permits=self._permits,
-                read_only_tools=self._context.read_only_tools,
             )
 
         redactor = self._context.home.redactor(config.redact, config.credentials | {self.token})

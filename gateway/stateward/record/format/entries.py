@@ -122,6 +122,8 @@ class Watching(_Entry, kw_only=True):
     exclude: tuple[str, ...] = ()
     settles: bool = False
     """The store has `settle`, so a call's work may land after its reply."""
+    quiet: float = 0.0
+    """The seconds of a `settle` that has no `until`."""
 
 
 class Message(_Entry, kw_only=True):

@@ -73,6 +73,8 @@ class AuditEvent(Occurrence):
     """The store's `ignore` keeps its table out of verdicts."""
     false_read_only: bool = False
     """Its one call is to a tool that is marked read-only."""
+    maybe_false_read_only: bool = False
+    """In place of `false_read_only`, if it could be the work that another call had queued."""
     meanwhile: bool = False
     """A `meanwhile` fault made it, as someone else."""
     unlisted: int = 0

@@ -9,7 +9,8 @@ from stateward.record.index import terms
 from stateward.record.index.audit import AuditCall, AuditEvent, CallEvent
 from stateward.record.index.terms import Term
 from stateward.record.results.actors import NOBODY, Actors, is_request
-from stateward.record.results.evidence import evidence_from, is_false_read_only
+from stateward.record.results.evidence import evidence_from
+from stateward.record.results.hints import false_hints
 from stateward.record.results.models import Actor
 from stateward.record.results.trials import opening, plain_row, row_id
 from stateward.record.storage.journal import Contents
@@ -34,7 +35,7 @@ class Events:
         self._calls = {call.seq: call for call in evidence.calls}
         self._audit_calls = {call.seq: self._audit_call(call) for call in evidence.calls}
         self._reverted = {each.entry.store for each in entries if isinstance(each.entry, Reverted)}
-        self._stores = evidence.stores
+        self._false_hints = false_hints(entries, evidence)
         self._views = Views(evidence.stores)
         self._undone: dict[Hashable, set[int]] = {}
         for effect in net_effects(evidence.steps, evidence.stores).undone:
@@ -110,9 +111,10 @@ class Events:
     ) -> Iterator[tuple[AuditEvent, set[Term]]]:
         store = changed.store
         occurrence = self._occurrence(stamped, self._actors.of_change(changed))
-        false_read_only = is_false_read_only(changed, self._calls, self._stores)
+        false_hint = self._false_hints.get(stamped.number)
 
         def event(table: str, op: Op, **rest: JsonValue) -> AuditEvent:
+            is_ignored = self._views[store, table].ignored
             return AuditEvent(
                 **occurrence,
                 store=store,
@@ -123,8 +125,9 @@ class Events:
                 writer=changed.writer,
                 calls=calls,
                 reverted=store in self._reverted,
-                ignored=self._views[store, table].ignored,
-                false_read_only=false_read_only and not self._views[store, table].ignored,
+                ignored=is_ignored,
+                false_read_only=false_hint == "certain" and not is_ignored,
+                maybe_false_read_only=false_hint == "maybe" and not is_ignored,
                 meanwhile=changed.meanwhile is not None,
                 **rest,
             )

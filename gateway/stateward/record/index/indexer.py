@@ -26,7 +26,7 @@ from stateward.record.verify.inspector import Inspector, Pin
 from stateward.record.verify.verify import SealState, verify_trial
 from stateward_checks.model.errors import StatewardError
 
-CONTENTS_VERSION = 7
+CONTENTS_VERSION = 8
 """Raise it when tables, terms or summaries change. An index of another version is built again, with no migration."""
 
 _BATCH = 500

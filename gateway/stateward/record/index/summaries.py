@@ -38,6 +38,7 @@ class TrialSummary:
     tool_errors: tuple[ToolError, ...] = ()
     """The commonest `MAX_TOOL_ERRORS`. A damaged trial has none: an unreadable answer is no error of its tool."""
     false_read_only_calls: dict[str, list[int]] = field(default_factory=dict)
+    maybe_false_read_only_calls: dict[str, list[int]] = field(default_factory=dict)
     counts_as: Attempt | None = None
     """None when it does not count as an attempt of its run."""
     damage: str | None = None
@@ -69,6 +70,7 @@ class TrialSummary:
             findings=tuple(replace(each, expected=None, actual=None) for each in trial.findings[:MAX_FINDINGS]),
             tool_errors=() if damage else trial.tool_errors[:MAX_TOOL_ERRORS],
             false_read_only_calls=trial.false_read_only_calls,
+            maybe_false_read_only_calls=trial.maybe_false_read_only_calls,
             counts_as=attempt_of(trial),
             damage=damage,
         )

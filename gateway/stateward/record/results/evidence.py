@@ -1,7 +1,7 @@
 """Building the evidence that grading reads from a journal's entries."""
 
 import base64
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from datetime import datetime, timedelta
 
@@ -19,9 +19,8 @@ from stateward.record.format.entries import (
     Watching,
     load_row,
 )
+from stateward.record.results.hints import LIST_CHANGED, is_marked_read_only
 from stateward.suite.sections.ignore import recorded_parts
-from stateward_checks.matching.overflow import has_unlisted_effects
-from stateward_checks.model.effects import net_effects
 from stateward_checks.model.evidence import Call, Evidence, Lookup, Step, StoreShape
 from stateward_checks.model.values import JsonValue
 from stateward_checks.reference.compare import Reference
@@ -71,48 +70,33 @@ def evidence_from(entries: Iterable[Stamped], *, redacted: bool) -> Evidence:
 
 
 class _CallReader:
-    """Fills `calls`. Their hints may be in a list of tools that comes only after them, as with the Python SDK."""
+    """Fills `calls`. Their hints may be in a list of tools that comes only after them."""
 
     def __init__(self, calls: dict[int, Call]) -> None:
         self._calls = calls
-        self._unlisted: dict[str, list[int]] = {}
-        """By server, the calls made before its tools were first asked for."""
+        self._listed: set[str] = set()
+        """The servers whose list has been read to its last page. Each later call's entry has its hint."""
+        self._outdated: dict[str, int] = {}
+        """By server, the last call before it changed its list. A later list says nothing about calls up to there."""
         self._requests: set[int] = set()
 
     def read(self, number: int, message: Message, time: datetime) -> None:
-        server = message.server
         if message.call is not None:
             _update_call(self._calls, message.call, message, time)
         elif message.method == "tools/list":
             self._requests.add(number)
-            if server not in self._unlisted:
-                self._unlisted[server] = [seq for seq, call in self._calls.items() if call.server == server]
-        elif message.answers in self._requests and self._unlisted.get(server):
-            tools = _tools_in(body_of(message).get("result"))
-            marked = [each.get("name") for each in tools if _is_marked_read_only(each)]
-            for seq in self._unlisted[server]:
-                if self._calls[seq].tool in marked:
-                    self._calls[seq] = replace(self._calls[seq], read_only=True)
+        elif message.method == LIST_CHANGED and message.sender == "server":
+            self._outdated[message.server] = next(reversed(self._calls), 0)
+        elif message.answers in self._requests and message.server not in self._listed:
+            self._read_page(message.server, body_of(message).get("result"))
 
-
-def _is_marked_read_only(tool: dict[str, JsonValue]) -> bool:
-    return _object(tool.get("annotations")).get("readOnlyHint") is True
-
-
-def is_false_read_only(changed: Changed, calls: Mapping[int, Call], stores: Mapping[str, StoreShape]) -> bool:
-    """Whether these changes came while one call alone was in flight, and its tool is marked read-only.
-
-    Under `settle`, they may be the work that an earlier call queued.
-    """
-    call = calls.get(changed.calls[0]) if len(changed.calls) == 1 else None
-    is_shared = changed.attribution == "other" or (changed.sighting is not None and changed.sighting.other_calls > 0)
-    if call is None or not call.read_only or is_shared:
-        return False
-    may_be_queued = any(shape.settles for shape in stores.values())
-    if may_be_queued and any(each.seq < call.seq and not each.read_only for each in calls.values()):
-        return False
-    step = Step(changed.store, changed.calls, [change.load() for change in changed.changes], changed.unlisted)
-    return bool(net_effects([step], stores).effects) or has_unlisted_effects(Evidence(stores, [step]))
+    def _read_page(self, server: str, page: JsonValue) -> None:
+        marked = [tool.get("name") for tool in _tools_in(page) if is_marked_read_only(tool)]
+        for seq, call in self._calls.items():
+            if call.server == server and seq > self._outdated.get(server, 0) and call.tool in marked:
+                self._calls[seq] = replace(call, read_only=True)
+        if isinstance(page, dict) and not page.get("nextCursor"):
+            self._listed.add(server)
 
 
 def reference_from(entries: Iterable[Stamped]) -> Reference | None:
@@ -135,13 +119,13 @@ def replaced_answers(entries: Iterable[Stamped]) -> dict[int, tuple[JsonValue, J
 
 
 def tool_lists(entries: Iterable[Stamped]) -> Iterator[tuple[str, list[dict[str, JsonValue]]]]:
-    """Yield the server and the tools of each response to `tools/list`."""
+    """Yield the server and the tools of each response to an agent's `tools/list`."""
     requests: set[int] = set()
     for stamped in entries:
         message = stamped.entry
         if not isinstance(message, Message):
             continue
-        if message.method == "tools/list":
+        if message.method == "tools/list" and message.sender == "agent":
             requests.add(stamped.number)
         elif message.answers in requests and isinstance(result := body_of(message).get("result"), dict):
             yield message.server, _tools_in(result)
@@ -211,7 +195,7 @@ def _merge_shape(shape: StoreShape | None, watching: Watching) -> StoreShape:
         gone = tuple(column for column in earlier if column.name not in names)
         schema[table.name] = replace(table, columns=table.columns + gone) if gone else table
     ignore = (*watching.ignore, *recorded_parts(watching.ignore_parts))
-    return StoreShape(schema, ignore, watching.unordered_lists, exclude=watching.exclude, settles=watching.settles)
+    return StoreShape(schema, ignore, watching.unordered_lists, exclude=watching.exclude)
 
 
 def _object(value: JsonValue) -> dict[str, JsonValue]:

@@ -1,5 +1,6 @@
 """Results as users read them: `--json`, `show --json`, `/v1` and the Python API. Fields are only ever added."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from datetime import datetime
 
@@ -50,6 +51,8 @@ class CallResult:
     verified: bool = False
     false_read_only: bool = False
     """Its tool is marked read-only, and rows changed while it alone was in flight. No verdict depends on this."""
+    maybe_false_read_only: bool = False
+    """In place of `false_read_only`, if those changes could be the work that another call had queued."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -195,11 +198,11 @@ class TrialResult:
     @property
     def false_read_only_calls(self) -> dict[str, list[int]]:
         """The `seq` of each call that is `false_read_only`, by `server.tool`."""
-        found: dict[str, list[int]] = {}
-        for call in self.calls:
-            if call.false_read_only:
-                found.setdefault(f"{call.server}.{call.tool}", []).append(call.seq)
-        return found
+        return _by_tool(call for call in self.calls if call.false_read_only)
+
+    @property
+    def maybe_false_read_only_calls(self) -> dict[str, list[int]]:
+        return _by_tool(call for call in self.calls if call.maybe_false_read_only)
 
     def explain(self) -> str:
         """Return the verdict and its reasons as plain text."""
@@ -257,3 +260,10 @@ class RunResult:
     stray_writes: tuple[StrayWrite, ...] = ()
     changed_sources: tuple[str, ...] = ()
     """The stores under `clone` whose source changed while the run went on."""
+
+
+def _by_tool(calls: Iterable[CallResult]) -> dict[str, list[int]]:
+    found: dict[str, list[int]] = {}
+    for call in calls:
+        found.setdefault(f"{call.server}.{call.tool}", []).append(call.seq)
+    return found

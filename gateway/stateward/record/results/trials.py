@@ -9,7 +9,8 @@ from datetime import UTC, datetime
 from stateward.record.format.entries import Changed, Graded, Opened, Said, Spent, Stamped, Watching
 from stateward.record.format.signed_entries import Addition, Noted
 from stateward.record.results.actors import NOBODY, Actors, shared
-from stateward.record.results.evidence import evidence_from, is_false_read_only, tool_lists
+from stateward.record.results.evidence import evidence_from, tool_lists
+from stateward.record.results.hints import Certainty, false_hints
 from stateward.record.results.model_calls import model_calls
 from stateward.record.results.models import (
     CallResult,
@@ -45,8 +46,7 @@ def trial_result(trial_id: str, contents: Contents, additions: Sequence[tuple[da
     actors = Actors(opened, entries)
     changed = [each.entry for each in entries if isinstance(each.entry, Changed)]
     result_of = _EffectResults(actors, changed, evidence).of
-    calls = {call.seq: call for call in evidence.calls}
-    false_read_only = {each.calls[0] for each in changed if is_false_read_only(each, calls, evidence.stores)}
+    hints = _false_hints_by_call(entries, evidence)
     started_at = entries[0].time if entries else datetime.fromtimestamp(0, UTC)
     last_time = entries[-1].time if entries else started_at
     return TrialResult(
@@ -72,7 +72,7 @@ def trial_result(trial_id: str, contents: Contents, additions: Sequence[tuple[da
         provenance=_provenance(opened, entries),
         coverage=_coverage(opened, entries, evidence),
         messages=tuple(Utterance(e.entry.role, e.entry.text, e.time) for e in entries if isinstance(e.entry, Said)),
-        calls=tuple(_call_result(call, actors, false_read_only) for call in evidence.calls),
+        calls=tuple(_call_result(call, actors, hints.get(call.seq)) for call in evidence.calls),
         model_calls=model_calls(entries),
         effects=tuple(result_of(each) for each in net.effects if each.op not in SCHEMA_OPS),
         schema_changes=tuple(result_of(each) for each in net.effects if each.op in SCHEMA_OPS),
@@ -119,7 +119,16 @@ def plain_row(row: Row | None) -> dict[str, JsonValue] | None:
     return None if row is None else plain_cells(row)
 
 
-def _call_result(call: Call, actors: Actors, false_read_only: set[int]) -> CallResult:
+def _false_hints_by_call(entries: Sequence[Stamped], evidence: Evidence) -> dict[int, Certainty]:
+    by_entry = false_hints(entries, evidence)
+    by_call: dict[int, Certainty] = {}
+    for stamped in entries if by_entry else ():
+        if stamped.number in by_entry and isinstance(stamped.entry, Changed):
+            by_call.setdefault(stamped.entry.calls[0], by_entry[stamped.number])
+    return by_call
+
+
+def _call_result(call: Call, actors: Actors, false_hint: Certainty | None) -> CallResult:
     actor = actors.of_call.get(call.seq, NOBODY)
     return CallResult(
         call.seq,
@@ -136,7 +145,8 @@ def _call_result(call: Call, actors: Actors, false_read_only: set[int]) -> CallR
         agent=actor.agent,
         subject=actor.subject,
         verified=actor.verified,
-        false_read_only=call.seq in false_read_only,
+        false_read_only=false_hint == "certain",
+        maybe_false_read_only=false_hint == "maybe",
     )
 
 

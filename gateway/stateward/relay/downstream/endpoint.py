@@ -140,6 +140,7 @@ class Endpoint:
         await serve(session, headers, response, is_proxied=is_proxied)
 
     async def _delete(self, session: Session, headers: Headers, response: HttpResponse, *, is_proxied: bool) -> None:
+        await session.before_end()
         if session.open_requests and session.id is not None:
             self._context.background.start(session.end_with_server())
         elif is_proxied and session.transport is not None:

@@ -100,5 +100,3 @@ class RelayContext:
     standing_bans: tuple[CallRule, ...] = field(default=(), kw_only=True)
     permits: Permits = field(default_factory=dict, kw_only=True)
     """The relays of one trial share it, so a roll-over forgets nothing."""
-    read_only_tools: set[tuple[str, str]] = field(default_factory=set, kw_only=True)
-    """By server and name. The relays of a gateway share it, since an agent may list the tools only once."""

@@ -6,15 +6,15 @@ from collections.abc import Mapping
 from stateward.relay.protocol import jsonrpc
 from stateward.relay.protocol.jsonrpc import Frame, dig
 from stateward.relay.upstream.stdio import StdioTransport
-from stateward.relay.upstream.transport import InternalRequest, Transport, TransportError
+from stateward.relay.upstream.transport import NO_HEADERS, Headers, InternalRequest, Transport, TransportError
 from stateward.relay.upstream.versions import ENVELOPE, GATEWAY, HANDSHAKE_VERSION
 from stateward.suite.config import Limits
 from stateward_checks.model.values import JsonValue
 
 
 class InternalClient:
-    def __init__(self, transport: Transport, limits: Limits) -> None:
-        self._transport, self._limits = transport, limits
+    def __init__(self, transport: Transport, limits: Limits, headers: Headers = NO_HEADERS) -> None:
+        self._transport, self._limits, self._headers = transport, limits, headers
         self._is_stateless: bool | None = None
         self._handshake_lock = asyncio.Lock()
         self._has_left = False
@@ -71,7 +71,7 @@ class InternalClient:
         await self.shake_hands()
         if self._is_stateless:
             params = params | {"_meta": ENVELOPE}
-        return await InternalRequest.request("tools/call", params, self._transport).ask()
+        return await InternalRequest.request("tools/call", params, self._transport, self._headers).ask()
 
     async def _initialize(self) -> bool:
         """Initialize, unless an agent already has. Return False if the server takes no handshake."""
@@ -85,11 +85,12 @@ class InternalClient:
     async def _send_handshake(self) -> bool:
         hello = {"protocolVersion": HANDSHAKE_VERSION, "capabilities": {}, "clientInfo": GATEWAY}
         try:
-            if (await InternalRequest.request("initialize", hello, self._transport).ask()).error is not None:
+            reply = await InternalRequest.request("initialize", hello, self._transport, self._headers).ask()
+            if reply.error is not None:
                 return False
         except TransportError as error:
             if error.status != 400:
                 raise
             return False
-        await InternalRequest(jsonrpc.message("notifications/initialized"), self._transport).tell()
+        await InternalRequest(jsonrpc.message("notifications/initialized"), self._transport, self._headers).tell()
         return True

@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 from collections import deque
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 from urllib.parse import urlsplit
 
@@ -14,7 +14,7 @@ from stateward.relay.upstream.mcp_headers import Catalog
 from stateward.relay.upstream.ports import is_listening
 from stateward.relay.upstream.process import Log, Process, Program, Stop
 from stateward.relay.upstream.stdio import StdioTransport
-from stateward.relay.upstream.transport import BrokenTransport, StoppedError, Transport, TransportError
+from stateward.relay.upstream.transport import BrokenTransport, Headers, StoppedError, Transport, TransportError
 from stateward.suite.config import Limits
 from stateward_checks.model.values import JsonValue
 
@@ -162,6 +162,18 @@ class Server:
                 raise ServerError(f"server `{self.name}` {error}") from None
         finally:
             await transport.close()
+
+    @contextlib.asynccontextmanager
+    async def own_session(self, headers: Headers) -> AsyncIterator[Transport]:
+        """Yield a transport that has made its handshake, with these headers. Raises `TransportError`."""
+        transport = self.connect(self._connections, self._note, Cookies())
+        client = InternalClient(transport, self._limits, headers)
+        try:
+            await client.shake_hands()
+            yield transport
+        finally:
+            client.leave()
+            await client.close()
 
     @property
     def is_idle(self) -> bool:

@@ -39,6 +39,7 @@ def _change_lines(change: AuditEvent) -> Iterator[Text]:
         "restored after the trial": change.reverted,
         "ignored in verdicts": change.ignored,
         phrases.FALSE_READ_ONLY: change.false_read_only,
+        phrases.MAYBE_FALSE_READ_ONLY: change.maybe_false_read_only,
         "in the trial's own copy": change.isolation == "clone",
     }
     remark = ", ".join(text for text, holds in remarks.items() if holds)

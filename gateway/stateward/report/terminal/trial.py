@@ -119,6 +119,8 @@ def _call(call: CallResult, name: str, width: int) -> Iterator[Text]:
         yield line(" " * (width + 5), (problem, "red"), f": {answer}" if answer else "")
     if call.false_read_only:
         yield line(" " * (width + 5), (phrases.FALSE_READ_ONLY, "yellow"))
+    if call.maybe_false_read_only:
+        yield line(" " * (width + 5), (phrases.MAYBE_FALSE_READ_ONLY, "yellow"))
 
 
 def _rows(trial: TrialResult) -> Iterator[Text]:

@@ -11,6 +11,7 @@ from stateward.concurrency import BackgroundTasks, uninterrupted
 from stateward.record.format.entries import Changed
 from stateward.record.home import Home
 from stateward.relay.calls import AnsweredCall
+from stateward.relay.policy.hints import Hints
 from stateward.relay.protocol.types import Verifier
 from stateward.relay.upstream.ports import Ports
 from stateward.relay.upstream.process import Stop
@@ -60,7 +61,7 @@ class GatewayContext:
     ports: Ports = field(default_factory=Ports)
     verifier: Verifier | None = None
     counters: Counters = field(default_factory=Counters)
-    read_only_tools: set[tuple[str, str]] = field(default_factory=set)
+    hints: Hints = field(default_factory=Hints)
 
 
 def has_own_copies(config: SuiteConfig, task: Task | None) -> bool:
@@ -81,6 +82,7 @@ class Environment:
     def __init__(self, context: GatewayContext, task: Task | None) -> None:
         self.task = task
         self.counters = context.counters
+        self.hints = context.hints
         self.specs = context.config.stores_for(task)
         self.server_specs = context.config.servers_for(task)
         self.service_specs = context.config.services_for(task)
@@ -217,6 +219,11 @@ class Environment:
     def check_change(self, changed: Changed) -> EvaluationError | None:
         """Hook: return why the trial cannot be graded with this change."""
         return None
+
+    @property
+    def restores_through_stack(self) -> bool:
+        """Whether the teardown needs a server or a service to restore a source."""
+        return any(_is_read_through_stack(spec) for spec in self.specs if spec.name in self.holds)
 
     async def end_trial(self, *, has_error: bool) -> TeardownResult:
         """Hook: the trial has read all that it needs, and is about to be graded."""

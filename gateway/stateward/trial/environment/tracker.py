@@ -221,6 +221,7 @@ class ChangeTracker:
             behind=self._is_behind,
             exclude=self.spec.exclude,
             settles=bool(self.spec.settle or self.spec.until),
+            quiet=0.0 if self.spec.until else self.spec.settle,
         )
 
 
