@@ -92,6 +92,14 @@ class FingerprintsSource(Protocol):
 
 
 @runtime_checkable
+class FingerprintsTables(Protocol):
+    """Optional, beside `FingerprintsSource`: a table that others write to then excuses no write to another."""
+
+    def table_fingerprints(self) -> Mapping[str, str]:
+        """Like `source_fingerprint`, for each table that is not ignored."""
+
+
+@runtime_checkable
 class SharesConnections(Protocol):
     """Optional, for a store under `clone` where a connection to a copy reaches the source too, by its name."""
 
@@ -103,8 +111,8 @@ class SharesConnections(Protocol):
 class TracksReads(Protocol):
     """Optional, for a session under `clone`."""
 
-    def was_read(self) -> bool:
-        """Whether a server is known to have read the copy since this was last asked."""
+    def was_read(self) -> bool | None:
+        """Whether a server has read the copy since this was last asked. None if it may have, unseen."""
 
 
 def read_columns(

@@ -3,6 +3,7 @@
 import contextlib
 import re
 import threading
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from datetime import datetime
@@ -35,6 +36,7 @@ from stateward_adapters.stores.sqlite.statements import query_rows
 from stateward_adapters.stores.undo_log import FileUndoLog, UndoLogSession
 from stateward_checks.model.errors import StatewardError, SuiteError
 from stateward_checks.model.evidence import Change
+from stateward_checks.model.ignore import is_ignored
 from stateward_checks.model.schema import Schema, Table
 from stateward_checks.model.task import SetupStep
 from stateward_checks.model.values import Row
@@ -53,7 +55,7 @@ class MongodbStore:
         self._proved: set[bytes] = set()
         self._source_reader: Reader | None = None
         self._source_lock = threading.Lock()
-        self._source_writes = 0
+        self._source_writes: Counter[str] = Counter()
 
     @property
     def source_name(self) -> str:
@@ -104,13 +106,21 @@ class MongodbStore:
         return [*self._undo_log().clean(), *self._copies.clean()]
 
     def source_fingerprint(self) -> str:
+        return str(self._count_source_writes().total())
+
+    def table_fingerprints(self) -> Mapping[str, str]:
+        writes = self._count_source_writes()
+        return {name: str(count) for name, count in writes.items() if not is_ignored(name, self._spec.ignore)}
+
+    def _count_source_writes(self) -> Counter[str]:
         """The write counters alone would also move for a command that changes nothing."""
         reader = self._source_reader
         with self._source_lock, self._server.explained("read the source"):
             if reader is not None:
                 before = reader.state
-                self._source_writes += any(Comparer(reader.database, before).changes(before, reader.read()))
-            return str(self._source_writes)
+                changes = Comparer(reader.database, before).changes(before, reader.read())
+                self._source_writes.update({change.table for change in changes})
+            return self._source_writes.copy()
 
     def _build_baseline(self, source: State) -> State:
         require_buildable(self._spec.name, source)

@@ -10,7 +10,7 @@ import logging
 import re
 import secrets
 import threading
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -42,6 +42,7 @@ from stateward_adapters.stores.mysql.usage import Usage
 from stateward_adapters.stores.protocol import StoreSpec
 from stateward_adapters.stores.server.store import OwnDatabases
 from stateward_checks.model.schema import Table
+from stateward_checks.model.task import Sql
 from stateward_checks.model.values import Row
 
 _READ_ONLY = "READ ONLY = 1"
@@ -204,9 +205,13 @@ class CopySession(DatabaseSession):
         self._mark: Image | None = None
         self._usage = Usage(copies.server, database)
 
-    def was_read(self) -> bool:
+    def was_read(self) -> bool | None:
         with self._server.wrap_errors("check who used the copy"):
             return self._usage.has_grown(self._connection_and_image()[0])
+
+    def query(self, sql: str, *, timeout: float, max_rows: int) -> Sequence[Row]:
+        self._note_own_use()
+        return super().query(sql, timeout=timeout, max_rows=max_rows)
 
     def mark(self) -> None:
         with self._server.wrap_errors("read the starting state"):
@@ -252,6 +257,19 @@ class CopySession(DatabaseSession):
             mark.discard()
         with self._server.wrap_errors("drop a copy"):
             self._copies.drop(self._database)
+
+    def _run_script(self, script: Sql) -> None:
+        self._note_own_use()
+        super()._run_script(script)
+
+    def _connection_and_image(self) -> tuple[Connection, Image]:
+        self._note_own_use()
+        return super()._connection_and_image()
+
+    def _note_own_use(self) -> None:
+        if self._connection:
+            with self._server.wrap_errors("check who used the copy"):
+                self._usage.before_own_read(self._connection)
 
     def _require_resettable(self, catalog: Catalog) -> None:
         """A reset would revert what others wrote to an external table, and leave a trial's rows in a history."""

@@ -60,7 +60,9 @@ def test_a_write_to_the_source_is_an_error_though_the_copy_is_right(shop):
     assert "whatever database its URL names" in json.dumps(trial)
 
 
-def test_on_a_busy_source_only_a_trial_that_used_its_copy_passes(shop, source):
+def test_on_a_busy_source_a_trial_passes_only_if_it_kept_to_its_copy(shop, source):
+    with (shop.folder / "stateward.yaml").open("a") as suite:
+        suite.write("\nlimits: {drain_seconds: 4}\n")
     source.customers.insert_one({})
     done = threading.Event()
 
@@ -72,6 +74,8 @@ def test_on_a_busy_source_only_a_trial_that_used_its_copy_passes(shop, source):
     try:
         assert shop.run(("read", {}))["status"] == "pass"
         assert shop.run(("miss", {}))["status"] == "error"
+        both = shop.run(("order", {}), ("miss", {}), expect=[{"insert": "orders"}, {"insert": "lines"}])
+        assert (both["status"], "calls (`lines`, `orders`)" in json.dumps(both)) == ("error", True)
     finally:
         done.set()
 

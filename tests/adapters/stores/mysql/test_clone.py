@@ -9,6 +9,7 @@ from stateward_adapters.stores.mysql.parsing import retargeted
 from stateward_adapters.stores.protocol import StoreError
 from stateward_checks.model.errors import Place, SuiteError
 from stateward_checks.model.task import Sql
+from tests.support.commands import wait_until
 from tests.support.databases.deployments import on
 from tests.support.databases.mysql import connect, execute, fresh_database
 from tests.support.databases.mysql_shop import fill, operations
@@ -187,6 +188,33 @@ def test_a_copy_shows_a_client_that_used_it_and_none_of_our_connections(bench, s
         if shop.is_mariadb:
             server.cursor().execute("SELECT * FROM tags")
             assert session.was_read()
+
+
+@on("mariadb-owner", "my9", "my9-owner")
+def test_a_client_that_has_left_shows_where_the_server_counts_reads(deployment, bench, shop):
+    session = bench.begin(bench.store())
+
+    def is_seen():
+        session.was_read()
+        with connect(session.address["url"], autocommit=True) as server:
+            server.cursor().execute("SELECT * FROM tags")
+            client = server.thread_id()
+        wait_until(lambda: not shop.execute(f"SELECT 1 FROM information_schema.processlist WHERE id = {client}"))
+        list(session.capture())
+        answer = session.was_read()
+        list(session.capture(final=True))
+        assert not session.was_read()
+        session.query("SELECT * FROM tags", timeout=10, max_rows=10)
+        assert not session.was_read()
+        return answer
+
+    assert is_seen() is (True if deployment.url == shop.url else None)
+    if shop.is_mariadb:
+        shop.execute("SET GLOBAL userstat = 1")
+        try:
+            assert is_seen()
+        finally:
+            shop.execute("SET GLOBAL userstat = 0")
 
 
 @pytest.mark.parametrize(

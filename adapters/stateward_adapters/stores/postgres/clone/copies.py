@@ -272,7 +272,7 @@ class CopySession(DatabaseSession):
         with self._server.wrap_errors("undo a copy's changes"), self._connected() as connection:
             return not value(connection, _KEPT_BY_CONNECTIONS) and self._copies.reset(self._open_copy(), connection)
 
-    def was_read(self) -> bool:
+    def was_read(self) -> bool | None:
         with self._server.wrap_errors("check who used the copy"), self._connected() as connection:
             return self._usage.has_grown(connection)
 

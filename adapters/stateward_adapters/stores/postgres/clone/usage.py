@@ -20,8 +20,8 @@ class Usage:
         self._asked_at: datetime | None = None
         self._most_other_sessions = 0
 
-    def has_grown(self, connection: Connection) -> bool:
-        """Whether someone has connected or sent a statement since this was last asked."""
+    def has_grown(self, connection: Connection) -> bool | None:
+        """Whether someone has connected or sent a statement since this was last asked. None if that is unknown."""
         fewest_own = self._counts.at_least()[self._database]
         now, sessions, last_statement = next(connection.execute(_USAGE))
         most_own = self._counts.at_most()[self._database]
@@ -29,5 +29,6 @@ class Usage:
         self._asked_at, self._most_other_sessions = now, (sessions or 0) - fewest_own
         if since is None:
             return False
-        has_connected = sessions is not None and sessions - most_own > others
-        return has_connected or (last_statement is not None and last_statement > since)
+        if last_statement is not None and last_statement > since:
+            return True
+        return None if sessions is None else bool(sessions - most_own > others)
