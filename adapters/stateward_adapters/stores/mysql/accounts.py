@@ -9,12 +9,16 @@ import hashlib
 import re
 import secrets
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from pathlib import Path
 
+import msgspec
 from pymysql.constants import ER
 
 from stateward_adapters.stores.mirror import schema_changes
 from stateward_adapters.stores.mysql.server import COPY_NAME, Connection, Server, account, literal, suppress_codes
 from stateward_adapters.stores.protocol import Diagnosis, StoreSpec
+from stateward_adapters.stores.server.role_notes import Recovered, RoleNote, RoleNotes
 from stateward_checks.model.evidence import Change
 from stateward_checks.model.ignore import glob_matches
 
@@ -36,15 +40,23 @@ _CREDENTIALS = re.compile(r" IDENTIFIED (BY|VIA) .*")
 _GRANTED_ON = re.compile(r"^GRANT .*? ON (?:[A-Z ]+ )?`((?:[^`]|``)+)`\.")
 
 
+class _Note(msgspec.Struct, frozen=True):
+    key: bytes
+    exclude: tuple[str, ...]
+    database: str
+    accounts: dict[str, str]
+
+
 class Accounts:
     """One store's view of the accounts. Its trials share it."""
 
-    def __init__(self, server: Server, spec: StoreSpec) -> None:
-        self.server = server
+    def __init__(self, server: Server, spec: StoreSpec, durable: Path, key: bytes = b"") -> None:
+        self.server, self._spec, self._durable = server, spec, durable
+        self.notes = RoleNotes(spec.name, durable, server.address(server.database), _Note)
         self.originals: dict[str, str | None] = {}
         """Each account that changed during a trial, as it was before the first such trial."""
         self._exclude = [pattern for pattern in spec.exclude if pattern.startswith(_PREFIX)]
-        self._key = secrets.token_bytes(16)
+        self._key = key or secrets.token_bytes(16)
 
     def read(self, connection: Connection, database: str) -> dict[str, str]:
         """Describe each account by its label, without the grants that the catalog of a database or copy has."""
@@ -55,6 +67,15 @@ class Accounts:
                 with suppress_codes((*_NO_SUCH_USER, *_DENIED)):
                     described[label] = self._describe(connection, account(name), database)
         return described
+
+    def save(self, note: RoleNote, database: str, accounts: dict[str, str]) -> None:
+        note.save(_Note(self._key, tuple(self._exclude), database, accounts))
+
+    def compare(self, connection: Connection, note: _Note) -> Recovered:
+        """After a crash an account is only named: a colleague may be using it by now."""
+        accounts = Accounts(self.server, replace(self._spec, exclude=note.exclude), self._durable, note.key)
+        changes = schema_changes(note.accounts, accounts.read(connection, note.database))
+        return Recovered((), [change.table for change in changes])
 
     def _describe(self, connection: Connection, name: str, database: str) -> str:
         lines = [line for (line,) in connection.texts(f"SHOW GRANTS FOR {name}") if not _is_on(line, database)]
@@ -69,12 +90,17 @@ class Accounts:
 class AccountWatch:
     """The accounts during one trial."""
 
-    def __init__(self, accounts: Accounts, connection: Connection, database: str) -> None:
+    def __init__(self, accounts: Accounts, connection: Connection, database: str, note: RoleNote | None) -> None:
+        """`note` is None for a trial that is not undone."""
         self._accounts, self._database = accounts, database
+        if note:
+            accounts.notes.require_recovered(lambda earlier: accounts.compare(connection, earlier))
         self._first_counters = self._counters = connection.texts(_COUNTERS)
         self._since = connection.text("SELECT NOW(6)")
         self._first = self._known = accounts.read(connection, database)
         self._own: set[str] = set()
+        if note:
+            accounts.save(note, database, self._first)
 
     def capture(self, connection: Connection, *, must_decide: bool) -> Iterator[Change]:
         """Yield the trial's own changes. With `must_decide`, one that may be its own is an error."""

@@ -29,6 +29,7 @@ class DatabaseSession(ServerSession):
         self._pacer = Pacer(spec.isolation)
         self._accounts, self._graded = accounts, False
         self._account_watch: AccountWatch | None = None
+        self._account_note = accounts.notes.new()
 
     @property
     def pace(self) -> Pace:
@@ -43,7 +44,8 @@ class DatabaseSession(ServerSession):
                     refresh(connection, self._database, image)
                 if self.pace != "at_end":
                     break
-            self._account_watch = AccountWatch(self._accounts, connection, self._database)
+            note = self._account_note if self._graded and self._spec.isolation != "observe" else None
+            self._account_watch = AccountWatch(self._accounts, connection, self._database, note)
         if not image.catalog.options:
             raise self._server.error(f"there is no database `{self._database}`; check the name in the store's `url`")
         self.schema = with_declarations(image.catalog.tables(), self._spec)
@@ -101,6 +103,7 @@ class DatabaseSession(ServerSession):
     def _release(self) -> None:
         connection, self._connection = self._connection, None
         image, self._image = self._image, None
+        self._account_note.close()
         if connection:
             connection.close()
         if image:

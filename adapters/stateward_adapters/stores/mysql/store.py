@@ -30,7 +30,7 @@ _TABLE_WRITES = """
 class MysqlStore(ServerStore):
     def __init__(self, spec: StoreSpec, workspace: Workspace) -> None:
         self._server = Server(spec)
-        self._accounts = Accounts(self._server, spec)
+        self._accounts = Accounts(self._server, spec, workspace.durable)
         self._proved: Proved = {}
         self._baseline = KeptBaseline(workspace.scratch, spec.exclude)
         super().__init__(spec, workspace, Copies(self._server, spec, workspace.scratch, self._accounts))
@@ -41,7 +41,8 @@ class MysqlStore(ServerStore):
 
     def clean(self) -> Iterable[str]:
         with self._source("clean the database") as connection:
-            return [*self._clean_source(connection), *self._drop_abandoned(connection)]
+            messages = [*self._clean_source(connection), *self._drop_abandoned(connection)]
+            return [*messages, *self._accounts.notes.clean(lambda note: self._accounts.compare(connection, note))]
 
     def source_fingerprint(self) -> str:
         """Checksums show a write at once. A large table has only the second of its last update."""

@@ -12,9 +12,12 @@ import threading
 import time
 from collections import Counter
 from collections.abc import Collection, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import datetime
+from pathlib import Path
 from typing import Self
+
+import msgspec
 
 from stateward_adapters.stores.mirror import schema_changes
 from stateward_adapters.stores.postgres import fingerprints
@@ -29,6 +32,7 @@ from stateward_adapters.stores.postgres.restore.schema import SchemaRestorer
 from stateward_adapters.stores.postgres.server import Connection, Server, literal, value
 from stateward_adapters.stores.postgres.system_catalogs import DATABASES, list_catalogs
 from stateward_adapters.stores.protocol import StoreSpec
+from stateward_adapters.stores.server.role_notes import Recovered, RoleNote, RoleNotes
 from stateward_checks.model.evidence import Change
 from stateward_checks.model.ignore import is_ignored
 
@@ -56,17 +60,30 @@ _COMMENTS_ON_OTHERS = """
 logger = logging.getLogger(__name__)
 
 
+class _Note(msgspec.Struct, frozen=True):
+    secret: str
+    ignore: tuple[str, ...]
+    definitions: dict[str, str]
+    """As the trial began, without other databases unless the trial changed them."""
+    original: dict[str, SchemaObject]
+    """The objects that the trial is known to have changed, and that may be reverted."""
+    left: dict[str, SchemaObject]
+    """The same, as the trial left them."""
+    changed: frozenset[str]
+
+
 class ServerRoles:
     """What the trials of one store know together."""
 
-    def __init__(self, server: Server, spec: StoreSpec) -> None:
-        self.server, self.spec = server, spec
+    def __init__(self, server: Server, spec: StoreSpec, durable: Path, secret: str = "") -> None:
+        self.server, self.spec, self._durable = server, spec, durable
+        self.notes = RoleNotes(spec.name, durable, server.address(server.database), _Note)
         self.lock = threading.Lock()
         self.unrestored: dict[str, str | None] = {}
         """The earlier definition of each subject that changed during a trial, and may not be restored yet."""
         self.from_setup: dict[str, str | None] = {}
         """The definitions that a task's setup gave. They are nobody's effect, and they stay."""
-        self._secret = secrets.token_hex(16)
+        self.secret = secret or secrets.token_hex(16)
         self._latest: tuple[str, SchemaObjects] = ("", {})
 
     def read(self, connection: Connection) -> tuple[str, SchemaObjects]:
@@ -82,13 +99,32 @@ class ServerRoles:
         new = definitions_of(after)
         self.from_setup |= {each.table: new.get(each.table) for each in schema_changes(definitions_of(before), new)}
 
+    def revert(self, connection: Connection, subjects: Collection[str], original: SchemaObjects) -> dict[str, str]:
+        """Return the server's reason for each subject that resists."""
+        restorer = SchemaRestorer(connection, "pg_catalog", lambda: _about(subjects, self.read(connection)[1]))
+        with connection.transaction():
+            restorer.restore(_about(subjects, original))
+        return restorer.failures
+
+    def recover(self, connection: Connection, note: _Note) -> Recovered:
+        """Revert only what is still as the trial left it. Anyone may have made the other changes."""
+        roles = ServerRoles(self.server, replace(self.spec, ignore=note.ignore), self._durable, note.secret)
+        found = roles.read(connection)[1]
+        subjects = {item.subject for item in note.left.values()}
+        subjects = {each for each in subjects if _about([each], found) == _about([each], note.left)}
+        if subjects:
+            roles.revert(connection, subjects, note.original)
+        now = _noted(definitions_of(roles.read(connection)[1]), note.changed)
+        different = {change.table for change in schema_changes(note.definitions, now)}
+        return Recovered(subjects - different, different)
+
     def _query(self, connection: Connection) -> str:
         catalogs = list_catalogs(connection)
         others = {each.name: each.shared_rows() for each in catalogs if each.shared and each.is_watched}
         others["pg_shdescription"] = _COMMENTS_ON_OTHERS
         may_read_passwords = any(each.name == "pg_authid" for each in catalogs)
         return read_sql("roles.sql").format(
-            secret=literal(self._secret),
+            secret=literal(self.secret),
             setting_value=SETTING_VALUE,
             databases=DATABASES,
             own_database=literal("" if self.spec.isolation == "clone" else self.server.database),
@@ -145,8 +181,8 @@ class _Activity:
 class RoleWatch:
     """The roles as one trial sees them."""
 
-    def __init__(self, roles: ServerRoles, connection: Connection, *, graded: bool) -> None:
-        self._roles, self._graded = roles, graded
+    def __init__(self, roles: ServerRoles, connection: Connection, note: RoleNote, *, graded: bool) -> None:
+        self._roles, self._note, self._graded = roles, note, graded
         self._restores = graded and roles.spec.isolation != "observe"
         self._start = _Activity.read(roles.server, connection)
         self.fingerprint, self._original = roles.read(connection)
@@ -156,6 +192,7 @@ class RoleWatch:
         self._uncertain: set[str] = set()
         """The subjects that changed during this trial, by an unknown hand."""
         if self._restores:
+            self._save_note(set(), self._original)
             with roles.lock:
                 for subject in [name for name, old in roles.unrestored.items() if self._definitions.get(name) == old]:
                     del roles.unrestored[subject]
@@ -195,6 +232,8 @@ class RoleWatch:
             if self._restores:
                 with roles.lock:
                     roles.unrestored.setdefault(change.table, before.get(change.table))
+        if self._restores:
+            self._save_note(self._changed - self._uncertain, objects)
         return effects
 
     def require_certainty(self) -> None:
@@ -217,27 +256,38 @@ class RoleWatch:
 
     def restore(self, connection: Connection) -> None:
         """Revert the trial's changes. What the roles own in its database must be gone."""
-        roles, original = self._roles, self._original
+        roles = self._roles
         changed, self._changed = self._changed - self._uncertain, set()
-        # Leave a renamed role alone: dropping it would lose it.
-        found = roles.read(connection)[1]
-        renamed = {item.subject for key, item in found.items() if original.get(key, item).subject != item.subject}
-        subjects = (changed - renamed) & {item.subject for item in found.values()}
-        restorer = SchemaRestorer(connection, "pg_catalog", lambda: _about(subjects, roles.read(connection)[1]))
-        with connection.transaction():
-            restorer.restore(_about(subjects, original))
+        failures = roles.revert(connection, self._revertible(changed, roles.read(connection)[1]), self._original)
         self.fingerprint, objects = roles.read(connection)
         now = self._definitions = definitions_of(objects)
         remaining = {name for name in changed if now.get(name) != self._original_definitions.get(name)}
+        self._save_note(remaining, objects)
         with roles.lock:
             for name in changed - remaining:
                 roles.unrestored.pop(name, None)
         if remaining:
-            reasons = "".join(f" ({restorer.failures[name]})" for name in sorted(remaining & restorer.failures.keys()))
+            reasons = "".join(f" ({failures[name]})" for name in sorted(remaining & failures.keys()))
             raise roles.server.error(f"cannot restore {_listed(remaining)}{reasons}; change it back by hand")
 
+    def _revertible(self, changed: set[str], found: SchemaObjects) -> set[str]:
+        """Leave a renamed role alone: dropping it would lose it."""
+        renamed = {item.subject for key, item in found.items() if self._original.get(key, item).subject != item.subject}
+        return (changed - renamed) & {item.subject for item in found.values()}
 
-def _about(subjects: Collection[str], objects: SchemaObjects) -> SchemaObjects:
+    def _save_note(self, changed: set[str], found: SchemaObjects) -> None:
+        roles, subjects = self._roles, self._revertible(changed, found)
+        definitions = _noted(self._original_definitions, changed)
+        original, left = _about(subjects, self._original), _about(subjects, found)
+        note = _Note(roles.secret, tuple(roles.spec.ignore), definitions, original, left, frozenset(changed))
+        self._note.save(note, has_changes=bool(changed))
+
+
+def _noted(definitions: dict[str, str], changed: Collection[str]) -> dict[str, str]:
+    return {name: each for name, each in definitions.items() if name in changed or not name.startswith(_OTHER_DATABASE)}
+
+
+def _about(subjects: Collection[str], objects: SchemaObjects) -> dict[str, SchemaObject]:
     return {key: item for key, item in objects.items() if item.subject in subjects}
 
 

@@ -3,6 +3,7 @@
 import contextlib
 from abc import abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
 
 import psycopg
 
@@ -56,6 +57,7 @@ class DatabaseSession(ServerSession):
         self._graded = False
         self._roles = roles
         self._role_watch: RoleWatch | None = None
+        self._role_note = roles.notes.new()
         self._large_objects: Mapping[int, str] = {}
 
     @property
@@ -67,9 +69,11 @@ class DatabaseSession(ServerSession):
 
     def begin(self) -> None:
         with self._server.wrap_errors("read the starting state"), self._connected() as connection:
+            if self._graded and self._spec.isolation != "observe":
+                self._roles.notes.require_recovered(partial(self._roles.recover, connection))
             self._reader = self._open_reader(connection)
             self._large_objects = hash_large_objects(self._server, connection, self._spec) or {}
-            self._role_watch = RoleWatch(self._roles, connection, graded=self._graded)
+            self._role_watch = RoleWatch(self._roles, connection, self._role_note, graded=self._graded)
         self._role_watch.require_certainty()
         self.schema = with_declarations(self._reader.checkpoint.catalog.tables, self._spec)
 

@@ -194,6 +194,7 @@ class SourceSession(DatabaseSession):
                 self._restore_roles()
         finally:
             self._held, self._pending_baseline = False, None
+            self._role_note.close()
             self._disconnect()
             self._cleanup.close()
 

@@ -3,6 +3,7 @@
 import contextlib
 import tempfile
 from collections.abc import Iterable, Iterator
+from functools import partial
 from pathlib import Path
 
 import psycopg
@@ -33,10 +34,10 @@ _SAME_IDENTITY = (
 class PostgresStore(ServerStore):
     def __init__(self, spec: StoreSpec, workspace: Workspace) -> None:
         self._server = Server(spec)
-        self._roles, self._proof = ServerRoles(self._server, spec), RestoreProof(self._server)
+        self._roles, self._proof = ServerRoles(self._server, spec, workspace.durable), RestoreProof(self._server)
         self._keeper = BaselineKeeper(self._remove_kept_baseline)
         self._source_writes = SourceWrites(self._server)
-        super().__init__(spec, workspace, Copies(self._server, spec, workspace.scratch))
+        super().__init__(spec, workspace, Copies(self._server, spec, workspace.scratch, self._roles))
 
     def keep_baseline(self) -> None:
         self._keeper.is_enabled = True
@@ -54,7 +55,10 @@ class PostgresStore(ServerStore):
                 messages = self._clean_source(connection, undo_log)
                 source.unlock(connection)
         with self._server.wrap_errors("drop the copies of dead processes"):
-            return messages + [f"dropped the copy `{name}`" for name in Databases(self._server).drop_abandoned()]
+            messages += [f"dropped the copy `{name}`" for name in Databases(self._server).drop_abandoned()]
+        # Last, since a role cannot be dropped while it owns something.
+        with self._source("restore the roles") as connection:
+            return [*messages, *self._roles.notes.clean(partial(self._roles.recover, connection))]
 
     def source_fingerprint(self) -> str:
         return self._source_writes.fingerprint()

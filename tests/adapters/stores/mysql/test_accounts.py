@@ -85,3 +85,19 @@ def test_an_altered_user_is_named_as_not_restored_and_its_password_is_not_shown(
 @on("mariadb-owner")
 def test_doctor_says_when_other_accounts_cannot_be_seen(bench):
     assert any("are not watched" in each.message for each in bench.unprepared().diagnose())
+
+
+@on("my9")
+def test_after_a_crash_a_changed_account_is_named_until_clean_accepts_it(bench, role):
+    store, durable = bench.store(exclude=()), bench.workspace().durable
+    session = bench.begin(store)
+    execute(session.address["url"], f"CREATE ROLE {role}")
+    [note] = durable.iterdir()
+    as_a_crash_leaves_it = note.read_bytes()
+    session.close()
+    note.write_bytes(as_a_crash_leaves_it)
+
+    with pytest.raises(StoreError, match=f"`user {role}@%` changed during or after a trial that crashed"):
+        bench.begin(bench.store(exclude=()))
+    assert f"`user {role}@%` changed during or after" in list(store.clean())[-1]
+    bench.begin(store)

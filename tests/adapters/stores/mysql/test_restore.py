@@ -116,7 +116,7 @@ def test_another_home_undoes_a_crashed_trial_or_refuses_to_go_on(bench, shop):
     session = bench.begin(bench.store(isolation="restore"))
     shop.execute(ROWS)
     crash(session)
-    other, [file] = bench.store(isolation="restore", home="other"), bench.workspace().durable.iterdir()
+    other, [file] = bench.store(isolation="restore", home="other"), bench.workspace().durable.glob("mysql-*")
 
     hidden = file.rename(file.with_name("on another machine"))
     with pytest.raises(StoreError, match=r"out of reach.*stateward clean"):

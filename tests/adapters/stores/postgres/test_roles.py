@@ -8,6 +8,7 @@ import yaml
 
 from stateward_adapters.stores.protocol import StoreError
 from stateward_checks.model.task import Sql
+from tests.adapters.stores.postgres.test_restore import crash
 from tests.support import postgres_server
 from tests.support.commands import stateward
 from tests.support.databases.deployments import deployment as deployment
@@ -118,3 +119,29 @@ def test_a_database_is_an_effect_only_if_the_trial_made_it_and_is_never_dropped(
         session.close()
     deployment.database.execute(f"DROP DATABASE {name}")
     assert list(bench.begin(store).capture(final=True)) == []
+
+
+@on("pg18")
+@pytest.mark.parametrize("isolation", ["clone", "restore"])
+def test_after_a_crash_the_trials_roles_are_restored_and_any_other_is_named(deployment, deployed, role, isolation):
+    (altered, _), (altered_again, _) = deployment.database.role(), deployment.database.role()
+    state = f"SELECT a FROM pg_authid a WHERE rolname IN ('{altered}', '{role}')"
+    before = deployment.execute(state)
+    writes = f"""
+        CREATE ROLE {role}; CREATE SCHEMA s AUTHORIZATION {role};
+        ALTER ROLE {altered} CREATEDB PASSWORD 'other'; ALTER ROLE {altered_again} CREATEDB
+    """
+    crash(deployed, "after roles:RoleWatch.changes", isolation=isolation, writes=writes)
+    deployment.execute(f"ALTER ROLE {altered_again} CONNECTION LIMIT 5")
+
+    store = deployed.store(isolation=isolation)
+    session = deployed.open(store)
+    session.hold(graded=True)
+    with pytest.raises(StoreError, match=f"`role {altered_again}`.* changed during or after a trial that crashed"):
+        session.begin()
+    session.close()
+    assert f"`role {altered_again}` changed during or after" in list(store.clean())[-1]
+    assert deployment.execute(state) == before
+    assert deployment.execute(f"SELECT rolconnlimit FROM pg_roles WHERE rolname = '{altered_again}'") == [(5,)]
+    deployed.begin(store).close()
+    assert not list(deployed.workspace().durable.glob("roles-*"))

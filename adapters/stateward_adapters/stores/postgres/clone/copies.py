@@ -67,11 +67,10 @@ class Copy:
 class Copies:
     """The template, the copies that are ready for reuse, and our connections to all copies."""
 
-    def __init__(self, server: Server, spec: StoreSpec, scratch: Path) -> None:
-        self.server, self.spec, self.scratch = server, spec, scratch
+    def __init__(self, server: Server, spec: StoreSpec, scratch: Path, roles: ServerRoles) -> None:
+        self.server, self.spec, self.scratch, self.roles = server, spec, scratch, roles
         self.recipe: str | None = None
         self.lacks: tuple[str, ...] = ()
-        self.roles = ServerRoles(server, spec)
         self._databases = Databases(server)
         self._template: Copy | None = None
         self._folder: Path | None = None
@@ -292,8 +291,10 @@ class CopySession(DatabaseSession):
         if self._reader:
             self._reader.close()
         if copy:
-            self._copies.release(copy, reusable=not (self._mark_folder or (self._reader and self._reader.tampered)))
-            self._restore_roles()
+            is_reusable = not (self._mark_folder or (self._reader and self._reader.tampered))
+            with contextlib.closing(self._role_note):
+                self._copies.release(copy, reusable=is_reusable)
+                self._restore_roles()
         if self._mark_folder:
             shutil.rmtree(self._mark_folder, ignore_errors=True)
 
