@@ -99,7 +99,7 @@ def caused_by(calls: Sequence[int]) -> str:
 
 def call_problem(call: CallResult) -> str | None:
     """Describe what went wrong with a call, in a few words."""
-    fault = f"injected fault: {call.fault}" if call.fault else None
+    fault = f"injected fault: {call.fault}" if call.fault not in (None, "meanwhile") else None
     if call.refused:
         return f"refused by the gateway: {call.refused}"
     if call.ended_at is None:

@@ -49,6 +49,9 @@ def test_their_write_is_no_effect_and_writing_over_it_is(tmp_path, isolation):
     assert (changed(theirs), theirs["attribution"], theirs["agent"]) == ({"body": ("first", "theirs")}, "other", None)
     assert trials["careful"]["calls"][0]["fault"] == "meanwhile"
     assert (run["stray_writes"], notes.rows()) == ([], start)
+    shown = notes.command("show", trials["stale"]["id"]).stdout
+    their_rows = shown[shown.index("\nMeanwhile") : shown.index("\nFindings")]
+    assert ("1 ✓ echo" in shown, "by someone else" in their_rows, "←" in their_rows) == (True, True, False)
     notes.command("regrade", run["id"], expect=None)
     assert {name: notes.show(trial["id"])["regrades"][0]["status"] for name, trial in trials.items()} == statuses
 

@@ -117,6 +117,8 @@ def _call(call: CallResult, name: str, width: int) -> Iterator[Text]:
     if problem:
         answer = clip(phrases.call_answer(call), 200)
         yield line(" " * (width + 5), (problem, "red"), f": {answer}" if answer else "")
+    if call.fault == "meanwhile":
+        yield line(" " * (width + 5), ("injected fault: meanwhile", "yellow"))
     if call.false_read_only:
         yield line(" " * (width + 5), (phrases.FALSE_READ_ONLY, "yellow"))
     if call.maybe_false_read_only:
@@ -130,25 +132,28 @@ def _rows(trial: TrialResult) -> Iterator[Text]:
     elif not trial.effects:
         yield line(("  no change was recorded" if trial.coverage.stores else "  no store was watched", "dim"))
     yield from _diff(trial, trial.effects)
-    others = {"Schema": trial.schema_changes, "Written, then undone": trial.undone, "Meanwhile": trial.meanwhile}
+    others = {"Schema": trial.schema_changes, "Written, then undone": trial.undone}
     for title, effects in others.items():
         if effects:
             yield from heading(title)
             yield from _diff(trial, effects)
+    if trial.meanwhile:
+        yield from heading("Meanwhile")
+        yield from _diff(trial, trial.meanwhile, is_meanwhile=True)
 
 
-def _diff(trial: TrialResult, effects: Sequence[EffectResult]) -> Iterator[Text]:
-    diff = diff_of(effects, trial.findings, limit=_ROWS)
+def _diff(trial: TrialResult, effects: Sequence[EffectResult], *, is_meanwhile: bool = False) -> Iterator[Text]:
+    diff = diff_of(effects, () if is_meanwhile else trial.findings, limit=_ROWS)
     for row in diff.rows:
-        yield from _row(row, name_store=len(trial.coverage.stores) > 1, name_actor=len(trial.actors) > 1)
+        origin = phrases.MEANWHILE if is_meanwhile else phrases.origin(row.effect, name_actor=len(trial.actors) > 1)
+        yield from _row(row, origin, name_store=len(trial.coverage.stores) > 1)
     for count in diff.left_out:
         yield line((f"  … {count}", "dim"))
 
 
-def _row(row: RowDiff, *, name_store: bool, name_actor: bool) -> Iterator[Text]:
+def _row(row: RowDiff, origin: str, *, name_store: bool) -> Iterator[Text]:
     effect = row.effect
     mark = OP_MARKS[effect.op]
-    origin = phrases.origin(effect, name_actor=name_actor)
     context = [effect.op, *([f"in {effect.store}"] if name_store else []), origin]
     kinds = ", ".join(dict.fromkeys(finding.kind for finding in row.findings if not finding.column))
     title = (f"{mark} {row.name}", f"bold {_MARK_STYLES[mark]}")
