@@ -76,7 +76,10 @@ if __name__ == "__main__":
     if "BOX" in os.environ:
         Path(os.environ["BOX"], "started.txt").write_text("up")
         clients()[0].set("timed", 1, ex=600)
-    notes_server.TOOLS = {"work": lambda: work(sys.argv[1].split(",")), "sql": sql}
+    notes_server.TOOLS = {
+        "work": lambda: work(sys.argv[1].split(",")),
+        "sql_backwards": lambda store, statement: sql(store, statement[::-1]),
+    }
     for line in sys.stdin:
         if "id" in (message := json.loads(line)):
             notes_server.serve(message)

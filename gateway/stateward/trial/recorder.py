@@ -106,6 +106,7 @@ class TrialRecorder:
                 self._awaiting_reply.discard(entry.call)
             self._has_succeeded |= entry.outcome == "succeeded"
             self._environment.counters.count_message(entry)
+            self._environment.note_message(entry)
             if self.starting:
                 self._track_startup(entry)
         try:

@@ -204,7 +204,7 @@ class Trial:
         finally:
             self._context.on_trial_ended(self.token)
             for endpoint in self.endpoints.values():
-                await endpoint.close()
+                await endpoint.close(ends_server_sessions=self.environment.keeps_servers)
             relay = None if self.request.watched else self.current_relay
             await self.environment.release(self._status, relay.answered if relay else ())
 

@@ -85,8 +85,9 @@ def test_a_late_write_does_not_satisfy_the_next_trial_even_during_its_call(tmp_p
     assert said.count("was written to (notes) after a trial had ended") == 1
 
 
-@pytest.mark.parametrize("store", [{}, {"settle": 0.01}])
-def test_a_write_that_no_call_explains_is_an_error_and_ends_warm(tmp_path, store):
+@pytest.mark.parametrize(("store", "earlier_calls"), [({}, 0), ({"settle": 0.01}, 0), ({}, 1)])
+def test_a_write_that_no_call_explains_is_an_error_and_ends_warm(tmp_path, monkeypatch, store, earlier_calls):
+    monkeypatch.setattr(CopySession, "pace", "after_calls")  # As for a large database.
     go = tmp_path / "go"
     server = tmp_path / "late.py"
     notes = Notes(tmp_path, store, warm=True, servers={"notes": {**SERVER, "args": [str(server), "${stores.db.path}"]}})
@@ -103,6 +104,8 @@ def test_a_write_that_no_call_explains_is_an_error_and_ends_warm(tmp_path, store
             with suite.trial("star") as trial:
                 client = Client(trial.mcp_servers["notes"]["url"])
                 if number == 1:
+                    for _ in range(earlier_calls):
+                        client.call("pid")
                     go.touch()
                     wait_until(lambda: not go.exists())
                 client.call("sql", statement="SELECT 1" if number == 1 else STAR)

@@ -59,13 +59,18 @@ def test_a_warm_trial_sees_and_leaves_what_a_cold_one_does(tmp_path, databases):
 @pytest.mark.parametrize(
     ("store", "statements"),
     [
-        ("pg", ["BEGIN ISOLATION LEVEL REPEATABLE READ", "SELECT * FROM items"]),
+        ("pg", ["BEGIN"]),
+        ("pg", ["CREATE TEMPORARY TABLE items (id int)"]),
         ("my", ["BEGIN", "SELECT * FROM items"]),
         ("wal", ["BEGIN", "SELECT * FROM items"]),
     ],
 )
-def test_a_server_that_still_reads_the_ended_trials_rows_is_not_kept(tmp_path, databases, store, statements):
-    plan = [["sql", {"store": store, "statement": each}] for each in ("DELETE FROM items WHERE id = 1", *statements)]
+def test_a_server_whose_connection_holds_something_of_the_ended_trial_is_not_kept(
+    tmp_path, databases, store, statements
+):
+    # Backwards, so that the store must notice what the call's arguments do not show.
+    steps = ("DELETE FROM items WHERE id = 1", *statements)
+    plan = [["sql_backwards", {"store": store, "statement": each[::-1]}] for each in steps]
     notes = suite(tmp_path, {store: databases[store]}, {}).task(plan=plan, expect=[{"delete": "items"}])
     trials = notes.run("--warm", "-n", 2, "-j", 1, expect=0)["trials"]
     assert [trial["warm"] for trial in trials] == [False, False]

@@ -63,13 +63,17 @@ class Endpoint:
             if session.trial_key == key:
                 self._context.background.start(session.announce_tools(relay))
 
-    async def close(self) -> None:
+    async def close(self, *, ends_server_sessions: bool = False) -> None:
         for ended in self._streams:
             ended.set()
         for forwarded in self._open_requests:
             forwarded.abort()
-        for session in self._all_sessions():
+        sessions = self._all_sessions()
+        for session in sessions:
             session.close()
+        self._context.is_closed = True
+        if ends_server_sessions:
+            await asyncio.gather(*(session.transport.close() for session in sessions if session.transport))
         await self._context.close()
 
     def _all_sessions(self) -> list[Session]:

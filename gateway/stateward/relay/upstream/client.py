@@ -41,14 +41,15 @@ class InternalClient:
             if self._is_stateless is None:
                 self._is_stateless = not await self._initialize()
 
-    async def repeat_handshake(self) -> None:
-        """Return once the server has answered a handshake, even with a refusal."""
+    async def repeat_handshake(self) -> bool:
+        """Return whether the server itself accepted a handshake."""
         seconds = self._limits.start_seconds
         try:
             async with asyncio.timeout(seconds):
-                await self._send_handshake()
+                reply = await self._send_handshake()
         except TimeoutError:
             raise TransportError(f"did not answer a handshake within {seconds:g} s", server_failed=True) from None
+        return reply is not None and not reply.altered
 
     def leave(self) -> None:
         self._has_left = True
@@ -80,17 +81,18 @@ class InternalClient:
                 return True
             if self._transport.versions.is_stateless:
                 return False
-        return await self._send_handshake()
+        return await self._send_handshake() is not None
 
-    async def _send_handshake(self) -> bool:
+    async def _send_handshake(self) -> Frame | None:
+        """Return the reply, or None for a refusal."""
         hello = {"protocolVersion": HANDSHAKE_VERSION, "capabilities": {}, "clientInfo": GATEWAY}
         try:
             reply = await InternalRequest.request("initialize", hello, self._transport, self._headers).ask()
-            if reply.error is not None:
-                return False
         except TransportError as error:
             if error.status != 400:
                 raise
-            return False
+            return None
+        if reply.error is not None:
+            return None
         await InternalRequest(jsonrpc.message("notifications/initialized"), self._transport, self._headers).tell()
-        return True
+        return reply

@@ -11,6 +11,7 @@ from collections.abc import Callable, Hashable
 
 import msgspec
 
+from stateward.relay.protocol import jsonrpc
 from stateward.relay.protocol.framing import Oversized
 from stateward.relay.protocol.jsonrpc import SUBSCRIPTION_KEY, BadMessageError, Frame, LimitError, Packet, key
 from stateward.relay.upstream.transport import (
@@ -51,6 +52,7 @@ class MultiplexedTransport(Transport):
         self._by_token: dict[Hashable, _Slot] = {}
         self._abandoned: dict[Hashable, str | None] = {}
         """Ids that the server may still answer, with their methods. They are not reused, lest a reply be misrouted."""
+        self._cancelled_subscriptions: set[Hashable] = set()
         self._peers: dict[Peer, None] = {}
         """Ordered by their latest message, oldest first."""
         self._undelivered: deque[Frame] = deque(maxlen=_KEPT_MESSAGES)
@@ -73,6 +75,13 @@ class MultiplexedTransport(Transport):
         """Whether neither side waits for the other. A subscription that was given up has no answer to wait for."""
         is_busy = self._slots or any(method != "subscriptions/listen" for method in self._abandoned.values())
         return not (is_busy or self.failure or any(frame.is_request for frame in self._undelivered))
+
+    async def cancel_subscriptions(self) -> None:
+        """Cancel those that were given up. The server may know already."""
+        given_up = {id_key for id_key, method in self._abandoned.items() if method == "subscriptions/listen"}
+        for id_key in given_up - self._cancelled_subscriptions:
+            await InternalRequest(jsonrpc.message("notifications/cancelled", {"requestId": id_key}), self).tell()
+        self._cancelled_subscriptions = given_up
 
     def drop_undelivered(self) -> None:
         self._undelivered.clear()

@@ -150,16 +150,20 @@ class Server:
             await asyncio.wait([self._instance.process.exited], timeout=_DYING_SECONDS)
             await self.check()
 
-    async def repeat_handshake(self) -> None:
-        """Make a handshake as a new client would, if we started the server. Raises `ServerError`."""
+    async def repeat_handshake(self) -> bool:
+        """Make a handshake as a new client would, if we started the server. Return whether it was accepted.
+
+        Raises `ServerError`.
+        """
         if self._instance is None:
-            return
+            return False
         transport = self.connect(self._connections, self._note, Cookies())
         try:
-            await InternalClient(transport, self._limits).repeat_handshake()
+            return await InternalClient(transport, self._limits).repeat_handshake()
         except TransportError as error:
             if error.server_failed:  # Otherwise it has answered, and may only want an agent's token.
                 raise ServerError(f"server `{self.name}` {error}") from None
+            return False
         finally:
             await transport.close()
 
@@ -174,6 +178,17 @@ class Server:
         finally:
             client.leave()
             await client.close()
+
+    async def replace_client(self) -> None:
+        """A stdio server has one session, which would keep the last agent's subscriptions and capabilities."""
+        if self._instance and self._instance.stdio:
+            await self._instance.stdio.cancel_subscriptions()
+            await self.repeat_handshake()
+
+    @property
+    def has_missed_capabilities(self) -> bool:
+        """Whether a request lost its `elicitation` or `sampling` as it was translated for this server."""
+        return bool(self._instance and self._instance.stdio and self._instance.stdio.versions.has_dropped_capabilities)
 
     @property
     def is_idle(self) -> bool:

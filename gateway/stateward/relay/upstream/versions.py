@@ -34,6 +34,8 @@ class VersionAdapter:
         """The result of the first handshake that succeeded."""
         self.is_stateless = False
         """A stateless request succeeded."""
+        self.has_dropped_capabilities = False
+        """A request that accepts the server's requests was translated, and the server was not told."""
         self._probed: Frame | None = None
         self._upgraded: WeakKeyDictionary[Peer, JsonValue] = WeakKeyDictionary()
 
@@ -48,6 +50,7 @@ class VersionAdapter:
             if self.handshake_result is not None and not self.is_stateless:
                 await self._probe()
                 if self._keeps_to_handshake and request.method != "server/discover":
+                    self.has_dropped_capabilities |= _accepts_requests(request)
                     for name in [name for name in request.meta if name in ENVELOPE]:
                         request.set(["params", "_meta", name], UNSET, _TRANSLATED)
         elif request.method == "initialize":
@@ -100,8 +103,7 @@ class VersionAdapter:
         uncached = {"ttlMs": 0, "cacheScope": "private"}
         if request.method == "server/discover":
             # Server requests are not translated, so a client that accepts them should fall back.
-            wanted = request.meta.get(CAPABILITIES_KEY)
-            if not any(dig(wanted, kind) is not None for kind in ("elicitation", "sampling")):
+            if not _accepts_requests(request):
                 about = {
                     "_meta": {_SERVER_KEY: dig(self.handshake_result, "serverInfo")},
                     **_description(self.handshake_result),
@@ -111,6 +113,10 @@ class VersionAdapter:
         elif reply.error is None:
             for name, value in {"resultType": "complete", **(uncached if request.method in _CACHEABLE else {})}.items():
                 reply.set(["result", name], value, _TRANSLATED)
+
+
+def _accepts_requests(request: Frame) -> bool:
+    return any(dig(request.meta.get(CAPABILITIES_KEY), kind) is not None for kind in ("elicitation", "sampling"))
 
 
 def _description(server: JsonValue) -> dict[str, JsonValue]:

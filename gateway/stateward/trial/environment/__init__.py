@@ -8,6 +8,7 @@ environment    sets up and tears down one trial's stack; also holds what trials 
 teardown       what a teardown reverted, and how its steps failed
 warm           a stack that is kept from trial to trial, and one trial's use of it
 warm_pool      which kept stack a trial gets, and when `warm` is given up
+lasting_state  the messages after which a server cannot be kept
 stores         each store's baseline and redacted values, and who holds each source
 counters       what `/metrics` reports
 tracker        captures one store's changes

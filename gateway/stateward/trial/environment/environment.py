@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
 
 from stateward.concurrency import BackgroundTasks, uninterrupted
-from stateward.record.format.entries import Changed
+from stateward.record.format.entries import Changed, Message
 from stateward.record.home import Home
 from stateward.relay.calls import AnsweredCall
 from stateward.relay.policy.hints import Hints
@@ -122,6 +122,11 @@ class Environment:
         return {spec.name for spec in self.specs if spec.isolation != "clone"}
 
     @property
+    def keeps_servers(self) -> bool:
+        """Whether its servers still run once the trial has ended."""
+        return False
+
+    @property
     def is_lost(self) -> bool:
         """Whether a store, a service or a server has failed permanently."""
         if self._has_service_died():
@@ -215,6 +220,9 @@ class Environment:
     async def stop_servers(self, how: Stop) -> None:
         if self.servers is not None:
             await self.servers.close(how)
+
+    def note_message(self, message: Message) -> None:
+        """Hook: a message is about to be recorded."""
 
     def check_change(self, changed: Changed) -> EvaluationError | None:
         """Hook: return why the trial cannot be graded with this change."""

@@ -6,15 +6,17 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple, Protocol
 
 from stateward.concurrency import all_of
-from stateward.record.format.entries import Changed
+from stateward.record.format.entries import Changed, Message
 from stateward.relay.calls import AnsweredCall
 from stateward.relay.upstream.servers import Server
 from stateward.trial.environment.bypass import BypassCheck
 from stateward.trial.environment.environment import Environment, GatewayContext
+from stateward.trial.environment.lasting_state import lasting_state
 from stateward.trial.environment.teardown import TeardownResult
 from stateward.trial.environment.tracker import ChangeTracker
 from stateward_adapters.stores.capabilities import Resets
 from stateward_adapters.stores.protocol import Session, StoreError
+from stateward_adapters.stores.registry import takes_only_sql
 from stateward_checks.model.effects import net_effects
 from stateward_checks.model.errors import EvaluationError
 from stateward_checks.model.evidence import SCHEMA_OPS, Change, Step
@@ -45,6 +47,7 @@ class WarmStack:
         self.uses_in_doubt: set[ToolUse] = set()
         """Those of its last trial whose writes may still be to come."""
         self._processes: list[object] = []
+        self._context = context
 
     @property
     def is_sound(self) -> bool:
@@ -60,20 +63,25 @@ class WarmStack:
         trackers = self.environment.trackers
         for name in (name for name, tracker in trackers.items() if not isinstance(tracker.session, Resets)):
             raise CannotBeWarmError(f"store `{name}` cannot be reset in place")
-        await all_of(server.repeat_handshake() for server in self._servers)
+        first = await all_of(server.repeat_handshake() for server in self._servers)
         for tracker in trackers.values():
             await tracker.absorb_startup_writes(final=True)
             await tracker.use(_mark)
         # Each trial's agent will make a handshake of its own.
         try:
-            await all_of(server.repeat_handshake() for server in self._servers)
+            second = await all_of(server.repeat_handshake() for server in self._servers)
         except EvaluationError as error:
             raise CannotBeWarmError(f"at a second handshake, {error}") from error
+        for server, took_first, took_second in zip(self._servers, first, second, strict=True):
+            if took_first and not took_second:
+                raise CannotBeWarmError(f"server `{server.name}` takes one handshake only, so no agent's would count")
         await self._refuse_writes("after the servers had started; `ignore` that table, or give its writer `ready`")
         self._processes = [server.identity for server in self._servers]
 
     async def reset(self) -> None:
         """Make it ready for another trial. Raises `EvaluationError`."""
+        for server in self._servers:
+            await server.replace_client()
         await self._refuse_writes("after a trial had ended; give the store a longer `settle`")
         for refusal in await self.environment.take_refusals():
             raise CannotBeWarmError(f"after a trial had ended, {refusal}")
@@ -86,8 +94,9 @@ class WarmStack:
             self.environment.services.clear_logs()
 
     async def close(self) -> None:
+        config = self._context.config
         for error in (await self.environment.teardown()).errors:
-            _log.error("%s", error)
+            _log.error("%s", self._context.home.redactor(config.redact, config.credentials).text(str(error)))
 
     @property
     def _servers(self) -> list[Server]:
@@ -104,6 +113,8 @@ class Pool(Protocol):
     async def keep(self, stack: WarmStack) -> None: ...
 
     def give_up(self, key: frozenset[str], reason: str) -> None: ...
+
+    def warn_of_fresh_start(self, reason: str) -> None: ...
 
 
 class WarmEnvironment(Environment):
@@ -122,24 +133,36 @@ class WarmEnvironment(Environment):
         self._sessions = {name: tracker.session for name, tracker in kept.trackers.items()}
         self._writers: set[int] = set()
         """The calls during which a table changed that `ignore` does not hide."""
-        self._has_schema_change = self._has_stray_write = False
+        self._needs_fresh_start = self._has_stray_write = False
+        self._has_sql = any(map(takes_only_sql, self.specs))
+        self._settles = any(spec.settle or spec.until for spec in self.specs)
+
+    @property
+    def keeps_servers(self) -> bool:
+        return self._teardown is None
 
     async def before_call(self) -> None:
-        """What has landed before the first call must be seen as such, whatever the store's pace."""
-        if not self.link.has_called:
-            for tracker in self.trackers.values():
+        """What has landed outside the calls must be seen as such, whatever the store's pace."""
+        checks_between_calls = self.is_warm and not self._settles
+        for tracker in self.trackers.values():
+            if not self.link.has_called or (checks_between_calls and tracker.session.pace != "around_calls"):
                 await tracker.capture()
         await super().before_call()
 
+    def note_message(self, message: Message) -> None:
+        if not self._needs_fresh_start and (reason := lasting_state(message, has_sql=self._has_sql)):
+            self._needs_fresh_start = True
+            self._pool.warn_of_fresh_start(reason)
+
     def check_change(self, changed: Changed) -> EvaluationError | None:
         """A write that no call explains may be an earlier trial's, unless `settle` says that writes come late."""
-        self._has_schema_change |= any(each.op in SCHEMA_OPS for each in changed.changes)
+        self._needs_fresh_start |= any(each.op in SCHEMA_OPS for each in changed.changes)
         tables = _visible_tables(self.trackers[changed.store], (each.load() for each in changed.changes))
         tables = tables or ", ".join(sorted({each.table for each in changed.unlisted}))
         if not tables or self._stack is None or self._has_stray_write:
             return None
         self._writers.update(changed.calls)
-        is_settling = self.link.has_called and any(spec.settle or spec.until for spec in self.specs)
+        is_settling = self.link.has_called and self._settles
         if changed.calls or changed.attribution == "other" or is_settling:
             return None
         written = f"store `{changed.store}` was written to ({tables}) with no call in flight"
@@ -153,9 +176,11 @@ class WarmEnvironment(Environment):
         )
 
     async def end_trial(self, *, has_error: bool) -> TeardownResult:
-        if has_error or self._has_schema_change or self.is_lost:
-            return await self.teardown()
-        return TeardownResult([], [])
+        errors = self._refuse_missed_capabilities()
+        if not (errors or has_error or self._needs_fresh_start or self.is_lost):
+            return TeardownResult([], [])
+        result = await self.teardown()
+        return TeardownResult(result.reverted, [*errors, *result.errors])
 
     async def release(self, status: Status, calls: Sequence[AnsweredCall]) -> None:
         stack = self._stack
@@ -171,6 +196,18 @@ class WarmEnvironment(Environment):
             self._stack = None
             await self.teardown()
             await (stack.close() if status == "error" else self._pool.keep(stack))
+
+    def _refuse_missed_capabilities(self) -> list[EvaluationError]:
+        """A server that would have asked the agent before it acted may have acted without."""
+        for server in self.servers.by_name.values() if self.servers else ():
+            if server.has_missed_capabilities and self._stack is not None:
+                reason = (
+                    f"server `{server.name}` keeps to the protocol of Stateward's own handshake, "
+                    "and so did not learn that the agent takes its requests"
+                )
+                self._pool.give_up(self._stack.key, reason)
+                return [EvaluationError(f"under `warm`, {reason}; let the agent use `initialize`, or use `--no-warm`")]
+        return []
 
     async def _set_up(self, *, with_servers: bool) -> None:
         limits, monitors = self._context.config.limits, self._context.stores.monitors

@@ -62,6 +62,9 @@ class WarmPool:
         for stack in [stack for stack in self._idle if stack.key == key]:
             self._start_closing(stack)
 
+    def warn_of_fresh_start(self, reason: str) -> None:
+        self._warn_once(f"servers start afresh despite `warm`, since {reason}")
+
     async def free_fixed_ports(self) -> bool:
         """Stop the idle stacks that have such a port. Return whether there was one."""
         holders = [each for each in self._idle if any(spec.ready.port for spec in each.environment.service_specs)]
@@ -116,7 +119,7 @@ class WarmPool:
         except EvaluationError as error:
             # After a failed start, the cold trial records why.
             if stack.trials:
-                self._warn_once(f"servers start afresh despite `warm`, since {error}")
+                self.warn_of_fresh_start(str(error))
         finally:
             if not is_ready:
                 await stack.close()

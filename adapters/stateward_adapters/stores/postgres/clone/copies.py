@@ -26,7 +26,7 @@ from stateward_adapters.stores.postgres.clone.usage import Usage
 from stateward_adapters.stores.postgres.fragments import HIDDEN_SCHEMA, OWN_SCHEMA
 from stateward_adapters.stores.postgres.restore.restorer import Restorer, block_writers
 from stateward_adapters.stores.postgres.roles import ServerRoles
-from stateward_adapters.stores.postgres.server import Connection, Server, value
+from stateward_adapters.stores.postgres.server import Connection, Server, first_rows, value
 from stateward_adapters.stores.postgres.session import DatabaseSession
 from stateward_adapters.stores.postgres.suite_sql import run_script, statements_of
 from stateward_adapters.stores.protocol import StoreError, StoreSpec
@@ -44,11 +44,19 @@ _END_OTHER_CONNECTIONS = """
     WHERE datname = current_database() AND pid <> pg_backend_pid() AND usesysid IS NOT NULL
 """
 _PREPARED = "SELECT EXISTS (SELECT FROM pg_prepared_xacts WHERE database = current_database())"
-# Such a connection would go on with the ended trial's snapshot, or with the values that it took from a sequence.
+# Such a connection would go on in the ended trial's transaction, or with the values that it took from a sequence.
 _KEPT_BY_CONNECTIONS = """
     SELECT EXISTS (SELECT FROM pg_sequences WHERE cache_size > 1 AND last_value IS NOT NULL) OR EXISTS (
         SELECT FROM pg_stat_activity
-        WHERE datname = current_database() AND state LIKE 'idle in transaction%' AND backend_xmin IS NOT NULL
+        WHERE datname = current_database() AND state LIKE 'idle in transaction%'
+    )
+"""
+_TEMPORARY_TABLES_AND_LOCKS = """
+    SELECT array(
+        SELECT oid::text FROM pg_class WHERE relpersistence = 't' AND relnamespace <> pg_my_temp_schema()
+            AND relkind IN ('r', 'p', 'v', 'S')
+        UNION SELECT (classid, objid)::text FROM pg_locks WHERE locktype = 'advisory' AND pid <> pg_backend_pid()
+            AND database = (SELECT oid FROM pg_database WHERE datname = current_database())
     )
 """
 
@@ -256,12 +264,15 @@ class CopySession(DatabaseSession):
         super().__init__(copies.server, copies.spec, self._copy.name, copies.roles)
         self._usage = Usage(copies.server, self._copy.name)
         self._mark_folder: Path | None = None
+        self._held_at_mark: set[str] = set()
+        """What the connections of servers and services had as they started."""
 
     def mark(self) -> None:
         copy, log = self._open_copy(), self._open_copy().baseline.checkpoint.log
         self._mark_folder = folder = Path(tempfile.mkdtemp(prefix="postgres-", dir=self._copies.scratch))
         with self._server.wrap_errors("read the starting state"), self._connected() as connection:
             copy.baseline = save_baseline(self._server, connection, log, folder, optional=self._spec.ignore)
+            self._held_at_mark = set(value(connection, _TEMPORARY_TABLES_AND_LOCKS))
         self._close_reader()
 
     def reset(self) -> bool:
@@ -269,7 +280,10 @@ class CopySession(DatabaseSession):
             return False
         self._close_reader()
         with self._server.wrap_errors("undo a copy's changes"), self._connected() as connection:
-            return not value(connection, _KEPT_BY_CONNECTIONS) and self._copies.reset(self._open_copy(), connection)
+            (is_kept,), (held,) = first_rows(connection, _KEPT_BY_CONNECTIONS, _TEMPORARY_TABLES_AND_LOCKS)
+            if is_kept or set(held) - self._held_at_mark:
+                return False
+            return self._copies.reset(self._open_copy(), connection)
 
     def was_read(self) -> bool | None:
         with self._server.wrap_errors("check who used the copy"), self._connected() as connection:
