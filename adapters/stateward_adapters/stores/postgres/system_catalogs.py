@@ -102,6 +102,7 @@ DATABASES = f"""
 _ROLES = """
     SELECT r::text FROM pg_roles r
     UNION ALL SELECT m::text FROM pg_auth_members m
+    UNION ALL SELECT s::text FROM pg_db_role_setting s WHERE (setdatabase, setrole) = (0, 0)
     UNION ALL SELECT d::text FROM pg_shdescription d WHERE classoid <> 'pg_database'::regclass
 """
 

@@ -159,3 +159,17 @@ def test_a_remembered_fingerprint_hides_no_change(deployment, tmp_path):
             ours.execute("CREATE TABLE public.two ()")
             assert len({first, second, third, fingerprint(ours)}) == 4
         assert fingerprint(ours) == second
+
+
+@on("pg18")
+def test_an_array_of_a_rebuilt_type_and_a_moved_extension_are_restored(deployment, deployed):
+    deployment.execute("""
+        CREATE SCHEMA tools; CREATE EXTENSION ltree SCHEMA tools; CREATE TYPE mood AS ENUM ('calm');
+        CREATE TABLE t (id int PRIMARY KEY, moods mood[], path tools.ltree); INSERT INTO t VALUES (1, '{calm}', 'a.b')
+    """)
+    before, store = deployment.database.dump(), deployed.store(isolation="restore")
+    for statement in ("DROP TYPE mood CASCADE", "ALTER EXTENSION ltree SET SCHEMA public"):
+        session = deployed.begin(store)
+        deployment.execute(statement)
+        session.close()
+        assert deployment.database.dump() == before, statement

@@ -57,6 +57,7 @@ def test_a_role_made_altered_or_granted_is_an_effect_and_is_restored(deployment,
         ),
         (f"ALTER ROLE {old} CREATEDB; ALTER ROLE {old} SET work_mem = '5MB'", [(f"role {old}", "alter")]),
         (f"ALTER ROLE {old} PASSWORD 'other'", [(f"role {old}", "alter")]),
+        ("ALTER ROLE ALL SET work_mem = '5MB'", [("role ALL", "alter")]),
         (f"GRANT pg_monitor TO {old}", [(f"role {old}", "alter")]),
     ]:
         execute(session.address["url"], statement)

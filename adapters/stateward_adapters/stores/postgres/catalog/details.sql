@@ -87,6 +87,10 @@ FROM pg_database d, LATERAL (VALUES
 ) AS settings(what, verb, setting), format('%s DATABASE %I %s', verb, datname, setting) AS statement
 WHERE datname = current_database()
 UNION ALL
+SELECT 'schema of extension ' || extname, 2, 'extension ' || quote_ident(extname),
+       format('ALTER EXTENSION %I SET SCHEMA %s', extname, extnamespace::regnamespace), NULL, '', NULL
+FROM pg_extension WHERE oid >= 16384 AND extrelocatable
+UNION ALL
 SELECT 'publish ' || pubname, 41, 'publication ' || quote_ident(pubname),
        format('ALTER PUBLICATION %I SET (publish = %L, publish_via_partition_root = %s)', pubname,
               concat_ws(', ', CASE WHEN pubinsert THEN 'insert' END, CASE WHEN pubupdate THEN 'update' END,

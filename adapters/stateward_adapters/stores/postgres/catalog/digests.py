@@ -63,6 +63,7 @@ _HIDDEN = f"""
       AND schema::regnamespace::text IN ('{OWN_SCHEMA}', '{HIDDEN_SCHEMA}')
     UNION ALL SELECT typarray FROM pg_type WHERE oid >= 16384 AND typarray <> 0
 """
+_ARRAY_TYPES = "SELECT typarray, oid FROM pg_type WHERE oid >= 16384 AND typarray <> 0"
 _USER_MAPPINGS = """
     SELECT 'pg_user_mapping', srvid, NULL::oid, NULL, NULL, md5((usename, umoptions)::text), '' FROM pg_user_mappings
 """
@@ -91,6 +92,7 @@ def read_digests(connection: Connection, subjects: Mapping[int, str]) -> Digests
     rows = [_Row(*row) for row in execute_prepared(connection, query)]
     parents = {oid: parent for oid, parent in connection.execute(_PARENTS)}  # noqa: C416
     names = {row.oid: f"{row.type} {row.identity}" for row in rows if row.identity}
+    names |= {array: f"{names[item]}[]" for array, item in connection.execute(_ARRAY_TYPES) if item in names}
 
     def subject_of(row: _Row) -> str:
         oid, seen = row.about, set()

@@ -31,6 +31,15 @@ pieces(key, rank, subject, definition, creating, dropping) AS (
            format('%s SET %I = %s', alter, setting_name, {setting_value}), '', format('%s RESET %I', alter, setting_name)
     FROM roles, unnest(rolconfig) AS setting, split_part(setting, '=', 1) AS setting_name
     UNION ALL
+    -- The settings for all roles. The subject is there even with none, so that RESET is not taken for a dropped role.
+    SELECT 'role ALL', 1, 'role ALL', '-- the settings for all roles', NULL, NULL
+    UNION ALL
+    SELECT 'setting ALL ' || setting_name, 4, 'role ALL',
+           format('ALTER ROLE ALL SET %I = %s', setting_name, {setting_value}), '',
+           format('ALTER ROLE ALL RESET %I', setting_name)
+    FROM pg_db_role_setting, unnest(setconfig) AS setting, split_part(setting, '=', 1) AS setting_name
+    WHERE (setdatabase, setrole) = (0, 0)
+    UNION ALL
     -- Through JSON, because the options other than ADMIN came with PostgreSQL 16.
     SELECT concat('member ', roleid, ' ', member, ' ', to_jsonb(m) -> 'oid' IS NOT NULL AND grantor <> 10), 5, name,
            concat('GRANT ', roleid::regrole, ' TO ', sql,
