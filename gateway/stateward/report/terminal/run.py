@@ -37,7 +37,7 @@ def print_run(console: Console, run: RunResult) -> None:
     print_lines(console, _groups("Errors: Stateward could not judge these trials", "yellow", errors))
     print_lines(console, _notices("Stray writes: no verdict covers them", stray_notices(run.stray_writes)))
     print_lines(console, _notices("Changed sources", source_notices(run.changed_sources)))
-    print_lines(console, _notices("False hints", read_only_notices(run.trials)))
+    print_lines(console, _notices("Read-only hints", read_only_notices(run.trials)))
 
 
 def _causes(figures: Figures) -> Iterator[Text]:
