@@ -178,22 +178,21 @@ class Index:
             return journal.load(self._home.layout, trial_id), self._seal_state(trial_id, pins)
 
         def tracking(since: datetime, until: datetime) -> list[str]:
-            between = candidates(connection, tables, [{ON_A_SOURCE}], since, until)
-            return [*unindexed, *connection.scalars(between)]
+            with candidates(connection, tables, [{ON_A_SOURCE}], since, until) as between:
+                return [*unindexed, *(trial_id for trial_id, _ in between)]
 
         search = Search(wanted, needed, load, tracking)
         for trial_id in unindexed:
             search.add(trial_id)
         added = set(unindexed)  # They may have been sealed and indexed since.
         terms = [*wanted.keys, *wanted.words, *wanted.labels]
-        newest_first = candidates(connection, tables, terms, query.since, query.until)
-        with connection.execute(newest_first, execution_options={"stream_results": True}) as found:
-            for each in found:
-                if search.has_enough(each.last_change):
+        with candidates(connection, tables, terms, query.since, query.until) as newest_first:
+            for trial_id, last_change in newest_first:
+                if search.has_enough(last_change):
                     break
-                if each.id not in added:
-                    added.add(each.id)
-                    search.add(each.id)
+                if trial_id not in added:
+                    added.add(trial_id)
+                    search.add(trial_id)
         return search
 
     def _audit_without_chain(self) -> Audit:
