@@ -1,6 +1,7 @@
 """`warm`: servers and services are kept from trial to trial, and nothing of one trial reaches the next."""
 
 import json
+import signal
 import socket
 
 import pytest
@@ -129,6 +130,17 @@ def test_services_are_kept_and_each_record_has_only_its_own_log(tmp_path):
     [log] = [line for line in journal.read_text().splitlines() if '"source":"service"' in line]
     assert "attempt 2" in log
     assert "attempt 1" not in log
+
+
+def test_ctrl_c_stops_the_kept_servers_and_the_command_to_go_on_has_the_flag(tmp_path):
+    notes = Notes(tmp_path).task(plan={"1": [sql(STAR)], "*": [["touch", str(tmp_path / "second")], ["sleep", 600]]})
+    with notes.start("run", "--warm", "-n", 2, "-j", 1) as process:
+        wait_until((tmp_path / "second").exists)
+        process.send_signal(signal.SIGINT)
+        _, said = process.communicate(timeout=60)
+    [hint] = [line for line in said.splitlines() if "--resume" in line]
+    assert hint.endswith(" --warm")
+    assert notes.leftovers() == []
 
 
 def test_a_source_is_never_left_to_a_kept_server_and_that_is_said_once(tmp_path):

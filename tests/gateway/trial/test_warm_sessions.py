@@ -8,6 +8,7 @@ import pytest
 
 import stateward
 from stateward.record.format.entries import Message
+from stateward.relay.upstream.process import Log
 from stateward.trial.environment.lasting_state import lasting_state
 from tests.gateway.relay.agents import ACCEPT, MODERN
 from tests.support.plan_agent import Client
@@ -99,6 +100,16 @@ def test_a_session_over_http_ends_with_its_trial(tmp_path):
         attempt(suite, Client)
         result, held = attempt(suite, lambda url: Client(url).value("held"))
     assert (len(held["sessions"]), result.warm) == (1, True)
+
+
+def test_no_part_of_a_log_line_that_one_trial_began_is_in_the_next_ones_record():
+    log = Log(echo=False)
+    log.add(b"first trial\nits token is abc")
+    log.clear()
+    log.add(b"def")
+    log.clear()
+    log.add(b"ghi\nsecond trial\n")
+    assert log.take() == "second trial\n"
 
 
 @pytest.mark.parametrize(

@@ -257,7 +257,8 @@ def run_with_progress(
             return run_until_signalled(run())
     except KeyboardInterrupt:
         if progress.run_id is not None:
-            click.echo(f"Interrupted. Go on with: {resume_command} {progress.run_id}", err=True)
+            flag = {None: "", True: " --warm", False: " --no-warm"}[click.get_current_context().params.get("warm")]
+            click.echo(f"Interrupted. Go on with: {resume_command} {progress.run_id}{flag}", err=True)
         raise
 
 

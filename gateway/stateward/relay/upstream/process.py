@@ -50,8 +50,12 @@ class Log(LogTail):
         self._echo = echo
         self._name = name
         self._unrecorded = 0
+        self._skips_line = False
 
     def add(self, chunk: bytes) -> None:
+        if self._skips_line:
+            _, line_end, chunk = chunk.partition(b"\n")
+            self._skips_line = not line_end
         super().add(chunk)
         self._unrecorded += len(chunk)
         if self._echo:
@@ -60,9 +64,10 @@ class Log(LogTail):
                 sys.stderr.buffer.flush()
 
     def clear(self) -> None:
-        """Drop all but an unfinished line, whose rest could be half a secret."""
-        del self._tail[: self._tail.rfind(b"\n") + 1]
-        self._unrecorded = len(self._tail)
+        """Drop all, and the rest of an unfinished line when it comes, since that could be half a secret."""
+        self._skips_line |= self._tail[-1:] not in (b"", b"\n")
+        self._tail.clear()
+        self._unrecorded = 0
 
     def quote(self) -> str:
         """Return the last lines as the end of an error message."""
