@@ -211,9 +211,11 @@ async def _diagnose_warm(gateway: Gateway) -> list[tuple[str, Diagnosis]]:
     by_server = {name: each for each in reversed(check.differences) for name in each.servers}
     if by_server:
         return [(f"server {name}", Diagnosis("problem", each.describe(), CURE)) for name, each in by_server.items()]
-    if not check.has_kept_servers:
+    compared = len(check.tasks) - len(check.not_kept)
+    if not compared:
         return [("warm", Diagnosis("warning", "it has no effect, since the servers started afresh for each reference"))]
-    return [("warm", Diagnosis("ok", f"the same results cold and warm, from {counted(len(check.tasks), 'reference')}"))]
+    afresh = f"; the servers started afresh after {len(check.not_kept)} more" if check.not_kept else ""
+    return [("warm", Diagnosis("ok", f"the same results cold and warm, from {counted(compared, 'reference')}{afresh}"))]
 
 
 async def _diagnose_identity(identity: Identity) -> Diagnosis:

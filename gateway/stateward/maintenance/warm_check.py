@@ -3,6 +3,7 @@
 import asyncio
 import json
 import re
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import zip_longest
@@ -62,7 +63,8 @@ class WarmCheck:
         self.cold: dict[str, Trial] = {}
         """By task. Each was watched for late writes."""
         self.differences: list[WarmDifference] = []
-        self.has_kept_servers = False
+        self.not_kept: set[str] = set()
+        """The tasks after whose reference the servers started afresh, so that what it left could not show."""
         self.has_run_warm = asyncio.Event()
         self._gateway = gateway
         self._slots = slots
@@ -99,12 +101,25 @@ class WarmCheck:
         await all_of([hold_slot(), run()])
 
     async def _run_warm(self) -> None:
-        """One at a time, so that the same processes serve them all. Each runs once before and once after the others."""
-        for task in (*self.tasks, *reversed(self.tasks)):
-            trial = await run_reference(self._gateway, task, warm=True, linger=0.0, trials=[])
-            self.has_kept_servers |= trial.environment.is_warm
-            self._warm[task.id].append(await _evidence(trial))
+        by_servers = defaultdict(list)
+        for task in self.tasks:
+            by_servers[frozenset(spec.name for spec in self._gateway.config.servers_for(task))].append(task)
+        for tasks in by_servers.values():
+            await self._run_in_both_orders(tasks)
+            kept = [task for task in tasks if task.id not in self.not_kept]
+            if len(kept) < len(tasks):  # A fresh start also erased what the others had left.
+                await self._run_in_both_orders(kept)
         self.has_run_warm.set()
+
+    async def _run_in_both_orders(self, tasks: Sequence[Task]) -> None:
+        """One at a time, so that the same processes serve them all. Each runs once before and once after the others."""
+        previous = None
+        for task in (*tasks, *reversed(tasks)):
+            trial = await run_reference(self._gateway, task, warm=True, linger=0.0, trials=[])
+            if previous is not None and not trial.environment.is_warm:
+                self.not_kept.add(previous.id)
+            self._warm[task.id].append(await _evidence(trial))
+            previous = task
 
     async def _compare(self, task: Task) -> list[WarmDifference]:
         cold = await _evidence(self.cold[task.id])

@@ -131,7 +131,7 @@ async def _prove_warm(
     async def prove_one(task: Task) -> None:
         await check.has_run_warm.wait()
         async with open_tasks:
-            proof = await _Prover(gateway, task, tasks, trials, warm=True).prove(strict=strict)
+            proof = await _Prover(gateway, task, tasks, trials, warm=task.id not in check.not_kept).prove(strict=strict)
         await is_checked.wait()
         if any(problems.values()):
             async with open_tasks:

@@ -215,13 +215,15 @@ def test_doctor_and_prove_name_the_server_that_remembers_and_not_one_that_varies
     varies = {**reference(sql("SELECT hex(randomblob(8))"))[0], "server": "notes"}
     notes.task("a", reference=[varies, {**recall, "server": "cache"}, star])
     notes.task("b", reference=[{**remember, "server": "cache"}, star])
+    # The servers start afresh after it, and forget `b`.
+    notes.task("a2", reference=[{**reference(sql("BEGIN"))[0], "server": "notes"}, star])
 
     said = notes.command("doctor", expect=3).stdout
     proofs = json.loads(notes.command("prove", "--json", "-", expect=1).stdout)["tasks"]
 
     assert "server cache: under `warm`, the reference of `a` gives other results than cold: call 2 (recall)" in said
     assert "server notes: under" not in said
-    assert [[problem[:14] for problem in each["problems"]] for each in proofs] == [["server `cache`"], []]
+    assert [[problem[:14] for problem in each["problems"]] for each in proofs] == [["server `cache`"], [], []]
 
 
 def test_prove_gives_the_same_proof_warm_and_cold(tmp_path):

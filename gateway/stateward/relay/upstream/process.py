@@ -65,7 +65,7 @@ class Log(LogTail):
 
     def clear(self) -> None:
         """Drop all, and the rest of an unfinished line when it comes, since that could be half a secret."""
-        self._skips_line |= self._tail[-1:] not in (b"", b"\n")
+        self._skips_line |= bool(self._tail) and not self._tail.endswith(b"\n")
         self._tail.clear()
         self._unrecorded = 0
 
