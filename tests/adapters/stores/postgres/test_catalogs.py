@@ -161,14 +161,18 @@ def test_a_remembered_fingerprint_hides_no_change(deployment, tmp_path):
         assert fingerprint(ours) == second
 
 
-@on("pg18")
-def test_an_array_of_a_rebuilt_type_and_a_moved_extension_are_restored(deployment, deployed):
+@pytest.mark.parametrize(
+    ("deployment", "move"),
+    [("pg18", "ALTER EXTENSION ltree SET SCHEMA public"), ("pg18-owner", "ALTER SCHEMA tools RENAME TO moved")],
+    indirect=["deployment"],
+)
+def test_an_array_of_a_rebuilt_type_and_a_moved_extension_are_restored(deployment, deployed, move):
     deployment.execute("""
         CREATE SCHEMA tools; CREATE EXTENSION ltree SCHEMA tools; CREATE TYPE mood AS ENUM ('calm');
         CREATE TABLE t (id int PRIMARY KEY, moods mood[], path tools.ltree); INSERT INTO t VALUES (1, '{calm}', 'a.b')
     """)
     before, store = deployment.database.dump(), deployed.store(isolation="restore")
-    for statement in ("DROP TYPE mood CASCADE", "ALTER EXTENSION ltree SET SCHEMA public"):
+    for statement in ("DROP TYPE mood CASCADE", move):
         session = deployed.begin(store)
         deployment.execute(statement)
         session.close()

@@ -1,9 +1,10 @@
-"""The names of tables and their columns, by oid and number. They show a rename, without a look at the rows."""
+"""The names of schemas, tables and columns, by oid and number. They show a rename, without a look at the rows."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 from stateward_adapters.stores.postgres.exclusion import EXCLUDED
+from stateward_adapters.stores.postgres.fragments import USER_SCHEMAS
 from stateward_adapters.stores.postgres.server import Connection, identifier, value
 
 _NAMES = """
@@ -31,6 +32,10 @@ class Names:
 
     def subject(self, default_schema: str) -> str:
         return self.table if self.schema == default_schema else f"{self.schema}.{self.table}"
+
+
+def read_schemas(connection: Connection) -> dict[int, str]:
+    return dict(connection.execute(f"SELECT oid, nspname FROM pg_namespace WHERE oid IN {USER_SCHEMAS}").fetchall())
 
 
 def read_excluded(connection: Connection) -> dict[int, Names]:

@@ -13,7 +13,7 @@ from stateward_adapters.stores.mirror import schema_changes
 from stateward_adapters.stores.postgres import fingerprints
 from stateward_adapters.stores.postgres.catalog import cells, search_path
 from stateward_adapters.stores.postgres.catalog.digests import Digests, read_digests
-from stateward_adapters.stores.postgres.catalog.names import Names, read_excluded
+from stateward_adapters.stores.postgres.catalog.names import Names, read_excluded, read_schemas
 from stateward_adapters.stores.postgres.catalog.objects import (
     SchemaObjects,
     columns_of,
@@ -132,6 +132,7 @@ class Catalog(msgspec.Struct, frozen=True):
     digests: Digests | None = None
     """None in undo data of format 1, whose objects also lack the details."""
     excluded: Mapping[int, Names] = {}
+    schemas: Mapping[int, str] = {}
 
     @property
     def quick_fingerprint(self) -> str:
@@ -199,8 +200,10 @@ def read_catalog(
     objects = read_objects(connection, default)
     digests = read_digests(connection, read_subjects(connection, default)) if details else None
     objects = objects if details else without_details(objects)
-    excluded = read_excluded(connection)
-    return Catalog(fingerprint, default, relations, tuple(tables), objects, tuple(problems), path, digests, excluded)
+    excluded, schemas = read_excluded(connection), read_schemas(connection)
+    return Catalog(
+        fingerprint, default, relations, tuple(tables), objects, tuple(problems), path, digests, excluded, schemas
+    )
 
 
 def catalog_changes(before: Catalog, after: Catalog) -> list[Change]:

@@ -101,7 +101,9 @@ class Restorer:
             self._revert_rows(diff.catalog, diff.rows)
         else:
             self._connection.execute("SET LOCAL check_function_bodies = off")
-            self._schema.undo_renames(_names(self._wanted), {**_names(diff.catalog), **diff.catalog.excluded})
+            self._schema.undo_schema_renames(self._wanted.schemas, diff.catalog.schemas)
+            catalog = self._catalog()
+            self._schema.undo_renames(_names(self._wanted), {**_names(catalog), **catalog.excluded})
             self._protect_excluded()
             if not self._revert_with_column_order():
                 self._revert_with_schema()

@@ -65,6 +65,12 @@ class SchemaRestorer:
             return False
         return True
 
+    def undo_schema_renames(self, before: Mapping[int, str], now: Mapping[int, str]) -> None:
+        """Otherwise all that is in the schema would be rebuilt, and not all of it can be."""
+        for oid in before.keys() & now.keys():
+            if now[oid] != before[oid]:
+                self.attempt(f"ALTER SCHEMA {identifier(now[oid])} RENAME TO {identifier(before[oid])}")
+
     def undo_renames(self, before: Mapping[int, Names], now: Mapping[int, Names]) -> None:
         """Undo renames, which keeps positions and dependent objects that a rebuild might lose."""
         for oid in before.keys() & now.keys():
