@@ -10,7 +10,7 @@ import logging
 import re
 import secrets
 import threading
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -41,6 +41,7 @@ from stateward_adapters.stores.mysql.template import Builder, retargeted_catalog
 from stateward_adapters.stores.mysql.usage import Usage
 from stateward_adapters.stores.protocol import StoreSpec
 from stateward_adapters.stores.server.store import OwnDatabases
+from stateward_checks.model.evidence import Change
 from stateward_checks.model.schema import Table
 from stateward_checks.model.task import Sql
 from stateward_checks.model.values import Row
@@ -208,6 +209,12 @@ class CopySession(DatabaseSession):
     def was_read(self) -> bool | None:
         with self._server.wrap_errors("check who used the copy"):
             return self._usage.has_grown(self._connection_and_image()[0])
+
+    def capture(self, *, final: bool = False) -> Iterator[Change]:
+        yield from super().capture(final=final)
+        if not final:
+            with self._server.wrap_errors("check who used the copy"):
+                self._usage.after_own_read(self._connection_and_image()[0])
 
     def query(self, sql: str, *, timeout: float, max_rows: int) -> Sequence[Row]:
         self._note_own_use()

@@ -1,7 +1,7 @@
 """Tells whether another client has used a copy.
 
 The server lists only the connections that are still open. One that has closed shows in the counts of reads by table,
-if the server keeps them and the account may see them. Those include our own reads, so they only tell up to our next.
+if the server keeps them and the account may see them. Those include our own reads, so they only tell between ours.
 """
 
 import time
@@ -25,13 +25,17 @@ class Usage:
         self._clients: set[tuple[str, str]] = set()
         self._last_connection = 0
         self._reads: int | None = None
-        """The count of reads when this was last asked. None once we may have read too."""
+        """The count of reads when last looked at. None if we may have read since."""
         self._was_read = False
 
     def before_own_read(self, connection: Connection) -> None:
         earlier, self._reads = self._reads, None
         if earlier is not None and self._count_reads(connection) > earlier:
             self._was_read = True
+
+    def after_own_read(self, connection: Connection) -> None:
+        if self._asked_at is not None and not self._was_read:
+            self._reads = self._count_reads(connection)
 
     def has_grown(self, connection: Connection) -> bool | None:
         """Whether someone has used the copy since this was last asked. None if that may have gone unseen."""

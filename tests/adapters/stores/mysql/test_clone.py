@@ -196,12 +196,14 @@ def test_a_client_that_has_left_shows_where_the_server_counts_reads(deployment, 
 
     def is_seen():
         session.was_read()
+        list(session.capture())  # As before a call.
         with connect(session.address["url"], autocommit=True) as server:
             server.cursor().execute("SELECT * FROM tags")
             client = server.thread_id()
         wait_until(lambda: not shop.execute(f"SELECT 1 FROM information_schema.processlist WHERE id = {client}"))
         list(session.capture())
         answer = session.was_read()
+        list(session.capture())
         list(session.capture(final=True))
         assert not session.was_read()
         session.query("SELECT * FROM tags", timeout=10, max_rows=10)
