@@ -31,7 +31,7 @@ lint: .venv/development
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-# One benchmark: make bench NAME=grading. The names are the files of tests/benchmarks.
+# One benchmark: make bench NAME=grading, or NAME=stores.sqlite_capture. The names are the modules of tests/benchmarks.
 bench: .venv/development
 	$(BIN)/python -m tests.benchmarks.$(or $(NAME),relay) $(ARGS)
 

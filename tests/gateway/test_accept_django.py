@@ -1,6 +1,6 @@
-"""A slice of `tests/benchmarks/accept_django.py`: the real commands, on a schema that Django makes."""
+"""A slice of `tests/benchmarks/verdicts/accept_django.py`: the real commands, on a schema that Django makes."""
 
-from tests.benchmarks.accept_django import CASES, run
+from tests.benchmarks.verdicts.accept_django import CASES, run
 from tests.support.databases.postgres import postgres  # noqa: F401
 
 SLICE = ("voucher-new-customer", "ticket")

@@ -184,12 +184,11 @@ class BypassCheck:
                     f"give it `${{stores.{self.store}.database}}`, or use `isolation: restore`"
                 )
         elif not is_copy_used and await self._monitor.quiet_among(tables, limit, is_doubtful=is_copy_used is None):
+            caveat = _MAYBE_A_COLLEAGUE if is_copy_used is None else ""
             raise EvaluationError(
                 f"the source of store `{self.store}` changed during this trial's calls and not after them, while the "
                 "trial's copy did not change: a server seems to write to the source, perhaps through an API, and that "
-                "is not undone; point whatever writes at the copy, or use `isolation: restore`"
-                + _MAYBE_A_COLLEAGUE
-                * (is_copy_used is None)
+                f"is not undone; point whatever writes at the copy, or use `isolation: restore`{caveat}"
             )
 
     def close(self) -> None:

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from stateward_adapters.stores.mirror import Mirror
 from stateward_adapters.stores.mysql import capture
 from stateward_checks.model.values import row_identity
-from tests.benchmarks.mysql_properties import DEPLOYMENTS, check_schema
+from tests.benchmarks.stores.mysql_properties import DEPLOYMENTS, check_schema
 from tests.support.databases.mysql import connect
 
 SCHEMA = """

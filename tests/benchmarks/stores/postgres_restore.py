@@ -1,4 +1,4 @@
-"""What `isolation: restore` costs on PostgreSQL: `python -m tests.benchmarks.postgres_restore [ROWS...]`.
+"""What `isolation: restore` costs on PostgreSQL: `python -m tests.benchmarks.stores.postgres_restore [ROWS...]`.
 
 First a call that writes nothing, through `serve`, beside no store. Then at each size a trial after the first that
 changes 10 rows, beside `CREATE DATABASE ... TEMPLATE`: on a server with PostgreSQL's default settings, and on the
@@ -18,9 +18,9 @@ import uvloop
 
 from stateward_adapters.stores.contract import Bench
 from stateward_adapters.stores.protocol import StoreSpec
-from tests.benchmarks.postgres_capture import TABLE, TEN_ROWS, count, timed
 from tests.benchmarks.relay import STDIO, target
 from tests.benchmarks.relay_load import Caller
+from tests.benchmarks.stores.postgres_capture import TABLE, TEN_ROWS, count, timed
 from tests.gateway.relay.serving import TOKEN, listening
 from tests.support.commands import STATEWARD
 from tests.support.databases.postgres import PostgresRecipe, fresh_database, installed_bin, server_url

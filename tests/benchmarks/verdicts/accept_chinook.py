@@ -1,4 +1,7 @@
-"""Drafts of `accept` on Chinook, by an agent that writes SQL: `python -m tests.benchmarks.accept_chinook SCRIPT`."""
+"""Drafts of `accept` on Chinook, by an agent that writes SQL.
+
+python -m tests.benchmarks.verdicts.accept_chinook SCRIPT
+"""
 
 import argparse
 import contextlib
@@ -8,7 +11,7 @@ import tempfile
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
-from tests.benchmarks.accept_trials import Case, measure, report
+from tests.benchmarks.verdicts.accept_trials import Case, measure, report
 from tests.support.suites import SERVER
 
 TODAY = datetime.now(UTC).date()

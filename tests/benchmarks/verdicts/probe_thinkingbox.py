@@ -1,6 +1,6 @@
-"""`probe` on ThinkingBox-Bench's servers: `python -m tests.benchmarks.probe_thinkingbox DATA`.
+"""`probe` on ThinkingBox-Bench's servers: `python -m tests.benchmarks.verdicts.probe_thinkingbox DATA`.
 
-DATA and `--python` are as for `tests.benchmarks.thinkingbox`. Each answer about a retry is checked by making the calls
+DATA and `--python` are as for `thinkingbox.py`. Each answer about a retry is checked by making the calls
 on their server directly, and comparing its own hash of the state. The command exits 1 if one does not hold.
 """
 
@@ -13,7 +13,7 @@ import tempfile
 from collections import Counter
 from pathlib import Path
 
-from tests.benchmarks.thinkingbox import TEST_LIST, TheirServer, forked_servers, golden_calls, their_configs
+from tests.benchmarks.verdicts.thinkingbox import TEST_LIST, TheirServer, forked_servers, golden_calls, their_configs
 from tests.support.commands import stateward
 
 

@@ -148,7 +148,7 @@ def main():
     database = {"ENGINE": "django.db.backends.postgresql", "NAME": url.path[1:], "OPTIONS": dict(parse_qsl(url.query))}
     settings.configure(
         DATABASES={"default": database | {name: value or "" for name, value in login.items()}},
-        INSTALLED_APPS=["django.contrib.contenttypes", "django.contrib.auth", "tests.benchmarks.accept_shop"],
+        INSTALLED_APPS=["django.contrib.contenttypes", "django.contrib.auth", "tests.benchmarks.verdicts.accept_shop"],
         DEFAULT_AUTO_FIELD="django.db.models.BigAutoField",
         MIGRATION_MODULES={"auth": None, "contenttypes": None},
         TIME_ZONE="UTC",

@@ -1,6 +1,6 @@
 """What a capture of a 3 MB snapshot costs, beside its dump and one JSON parse.
 
-python -m tests.benchmarks.snapshot_capture
+python -m tests.benchmarks.stores.snapshot_capture
 """
 
 import json

@@ -1,6 +1,6 @@
 """Random schemas, writes and DDL on MySQL and MariaDB, with `mysqldump` as the oracle.
 
-    python -m tests.benchmarks.mysql_properties N [--seed S] [--on DEPLOYMENT ...]
+    python -m tests.benchmarks.stores.mysql_properties N [--seed S] [--on DEPLOYMENT ...]
 
 An example is one trial under `restore`. If the dump changed, the trial must have seen an effect. Afterwards the dump
 must be as before, unless the trial was refused beforehand or the error names each difference. A schema serves up to

@@ -1,6 +1,6 @@
 """What a SQLite trial that changes 10 rows costs, beside dumping the table and comparing it.
 
-python -m tests.benchmarks.sqlite_capture [ROWS...]
+python -m tests.benchmarks.stores.sqlite_capture [ROWS...]
 """
 
 import contextlib

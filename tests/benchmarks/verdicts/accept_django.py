@@ -1,4 +1,7 @@
-"""Drafts of `accept` on a schema that Django makes in PostgreSQL: `python -m tests.benchmarks.accept_django`."""
+"""Drafts of `accept` on a schema that Django makes in PostgreSQL.
+
+python -m tests.benchmarks.verdicts.accept_django
+"""
 
 import argparse
 import subprocess
@@ -6,11 +9,11 @@ import sys
 import tempfile
 from pathlib import Path
 
-from tests.benchmarks.accept_trials import Case, measure, report
+from tests.benchmarks.verdicts.accept_trials import Case, measure, report
 from tests.support.databases.postgres import fresh_database
 
-ROOT = Path(__file__).parents[2]
-SERVER = ["-m", "tests.benchmarks.accept_shop.server"]
+ROOT = Path(__file__).parents[3]
+SERVER = ["-m", "tests.benchmarks.verdicts.accept_shop.server"]
 SAM, KIM, NEW = "sam@example.com", "kim@example.com", "new@example.com"
 NEW_CUSTOMERS = {
     "db": [

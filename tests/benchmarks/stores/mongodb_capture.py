@@ -1,6 +1,6 @@
 """What a capture of a MongoDB copy costs as its documents grow, beside comparing every document.
 
-python -m tests.benchmarks.mongodb_capture [DOCUMENTS...]
+python -m tests.benchmarks.stores.mongodb_capture [DOCUMENTS...]
 """
 
 import statistics
@@ -14,7 +14,7 @@ from pymongo import MongoClient
 
 from stateward_adapters.stores.contract.any_store import Bench
 from stateward_adapters.stores.protocol import StoreSpec
-from tests.benchmarks.redis_capture import milliseconds
+from tests.benchmarks.stores.redis_capture import milliseconds
 from tests.support.databases.mongodb_server import mongodb_server
 
 CALLS = 200

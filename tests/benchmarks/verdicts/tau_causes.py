@@ -1,4 +1,4 @@
-"""Verdicts and causes on a model's real attempts: `python -m tests.benchmarks.tau_causes TAU_BENCH_FOLDER`.
+"""Verdicts and causes on a model's real attempts: `python -m tests.benchmarks.verdicts.tau_causes TAU_BENCH_FOLDER`.
 
 The calls of each attempt in `gpt-4o-airline.json` are made again on tau-bench's own tools and data, in this process.
 The rows that change are graded against those that the task's actions change. With `--sheet N`, it prints the first N

@@ -1,6 +1,6 @@
 """What a trial that changes 10 rows costs on PostgreSQL at each size, beside dumping and comparing.
 
-python -m tests.benchmarks.postgres_capture [ROWS...]
+python -m tests.benchmarks.stores.postgres_capture [ROWS...]
 """
 
 import multiprocessing

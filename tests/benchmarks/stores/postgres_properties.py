@@ -1,4 +1,6 @@
-"""Random trials under `restore`, judged by `pg_dump`: `python -m tests.benchmarks.postgres_properties N [--seed S]`.
+"""Random trials under `restore`, judged by `pg_dump`.
+
+python -m tests.benchmarks.stores.postgres_properties N [--seed S]
 
 Each seed gives one schema and a few trials. A failure is printed with the seed, from which a run repeats it.
 """

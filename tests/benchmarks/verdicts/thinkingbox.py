@@ -1,4 +1,6 @@
-"""Stateward's verdicts on ThinkingBox-Bench beside ThinkingBox's own: `python -m tests.benchmarks.thinkingbox DATA`.
+"""Stateward's verdicts on ThinkingBox-Bench beside ThinkingBox's own.
+
+python -m tests.benchmarks.verdicts.thinkingbox DATA
 
 DATA is a clone of their data repository, and `--python` an interpreter that has their servers; see docs/thinkingbox.md.
 Their verdict comes from their server, with no gateway in between. The command exits 1 if any verdict differs.

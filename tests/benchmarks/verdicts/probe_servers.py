@@ -1,4 +1,4 @@
-"""`probe` on the third-party servers of the tests: `python -m tests.benchmarks.probe_servers`.
+"""`probe` on the third-party servers of the tests: `python -m tests.benchmarks.verdicts.probe_servers`.
 
 Each call is also made twice directly, with no gateway, and the state is read by the database's own driver or from the
 disk. The command exits 1 if `probe` and those calls disagree about a tool.
@@ -17,7 +17,7 @@ from pathlib import Path
 import yaml
 from sqlalchemy import make_url
 
-from tests.benchmarks.thinkingbox import TheirServer
+from tests.benchmarks.verdicts.thinkingbox import TheirServer
 from tests.gateway.test_third_party_servers import filesystem_server, mysql_server, sqlite_server
 from tests.support.commands import stateward
 from tests.support.databases import mysql, postgres

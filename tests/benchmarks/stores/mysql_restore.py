@@ -1,6 +1,6 @@
 """A whole trial under `isolation: restore` on MariaDB that changes one row, beside the same trial at a release.
 
-    python -m tests.benchmarks.mysql_restore RELEASED [ROWS]
+    python -m tests.benchmarks.stores.mysql_restore RELEASED [ROWS]
 
 RELEASED is a checkout with its own `.venv`. A trial's time is that from its tool call to the next trial's, so it has
 the starts of a server and an agent, every capture, the restore and its check. Exit status 1 says that the target was

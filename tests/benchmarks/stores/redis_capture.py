@@ -1,6 +1,6 @@
 """What a capture of a Redis copy costs as its keys grow, beside comparing every key.
 
-python -m tests.benchmarks.redis_capture [KEYS...]
+python -m tests.benchmarks.stores.redis_capture [KEYS...]
 """
 
 import statistics
