@@ -177,3 +177,16 @@ def test_an_array_of_a_rebuilt_type_and_a_moved_extension_are_restored(deploymen
         deployment.execute(statement)
         session.close()
         assert deployment.database.dump() == before, statement
+
+
+@on("pg18-owner")
+def test_a_column_that_could_not_be_added_again_is_not_dropped(deployment, deployed):
+    deployment.execute("""
+        CREATE SCHEMA tools; CREATE EXTENSION ltree SCHEMA tools; CREATE TABLE other (n int);
+        CREATE TABLE t (id int PRIMARY KEY, path tools.ltree UNIQUE); INSERT INTO t VALUES (1, 'a.b')
+    """)
+    session = deployed.begin(deployed.store(isolation="restore"))
+    deployment.database.execute("ALTER EXTENSION ltree SET SCHEMA public; INSERT INTO other VALUES (1)")
+    with pytest.raises(StoreError, match=r"restored except for .*`t`"):
+        session.close()
+    assert deployment.execute("SELECT id, path::text, (SELECT count(*) FROM other) FROM t") == [(1, "a.b", 0)]

@@ -22,7 +22,12 @@ from stateward_adapters.stores.postgres.catalog.search_path import user_search_p
 from stateward_adapters.stores.postgres.catalog.tables import Catalog, Layout, catalog_changes, read_catalog, read_lines
 from stateward_adapters.stores.postgres.restore.large_objects import statements_to_restore
 from stateward_adapters.stores.postgres.restore.rows import attempt_write, rewrite_rows
-from stateward_adapters.stores.postgres.restore.schema import SchemaRestorer, differing_keys, misplaced_columns
+from stateward_adapters.stores.postgres.restore.schema import (
+    SchemaRestorer,
+    differing_keys,
+    differing_storage,
+    misplaced_columns,
+)
 from stateward_adapters.stores.postgres.server import LOCK_TIMEOUT, Connection, Server, cause, literal, value
 from stateward_checks.model.evidence import Change
 
@@ -106,7 +111,7 @@ class Restorer:
             self._schema.undo_renames(_names(self._wanted), {**_names(catalog), **catalog.excluded})
             self._protect_excluded()
             if not self._revert_with_column_order():
-                self._revert_with_schema()
+                self._revert_without_loss()
         self.revert_event_trigger_rows()
         return bool(self._resisting)
 
@@ -261,6 +266,21 @@ class Restorer:
                 return True
             raise psycopg.Rollback
         return False
+
+    def _revert_without_loss(self) -> None:
+        """Dropping a changed table or column loses its values, unless the table can then be wholly restored."""
+        found, wanted = self._read_objects(), self._wanted.objects
+        changed = differing_storage(found, wanted) & found.keys()
+        while True:
+            with self._connection.transaction():
+                self._revert_with_schema()
+                unrestored = {wanted[key].subject for key in differing_storage(self._read_objects(), wanted)}
+                unrestored |= {layout.table for layout in self._resisting}
+                at_risk = {key for key in changed - self._schema.not_rebuilt if wanted[key].subject in unrestored}
+                if not at_risk:
+                    return
+                raise psycopg.Rollback
+            self._schema.not_rebuilt |= at_risk
 
     def _revert_with_schema(self) -> None:
         for _ in range(2):  # Rows can need a later object, such as the key of a published table.

@@ -28,6 +28,8 @@ class SchemaRestorer:
         self._locked: set[str] = set()
         """The statements that timed out on a lock. Each further attempt would wait as long."""
         self._spared: set[str] = set()
+        self.not_rebuilt: set[str] = set()
+        """The keys of the objects that may only be changed in place."""
 
     def restore(self, wanted: SchemaObjects, *, below_rank: int | None = None) -> SchemaObjects:
         """Restore as much of `wanted` as possible, and return the resulting schema.
@@ -39,7 +41,7 @@ class SchemaRestorer:
         found = self.read()
         for in_place in (True, False):
             while True:
-                steps = _steps(found, wanted, below_rank, in_place)
+                steps = _steps(found, wanted, below_rank, in_place, self.not_rebuilt)
                 succeeded = {statement for subject, statement in steps if self.attempt(statement, subject)}
                 if succeeded:
                     found = self.read()
@@ -114,14 +116,19 @@ def differing_keys(found: SchemaObjects, wanted: SchemaObjects) -> set[str]:
     return changed | (found.keys() ^ wanted.keys())
 
 
+def differing_storage(found: SchemaObjects, wanted: SchemaObjects) -> set[str]:
+    """Return the keys of the wanted tables and columns that are missing or differ."""
+    return {key for key in differing_keys(found, wanted) & wanted.keys() if key.startswith(("table ", "column "))}
+
+
 def _steps(
-    found: SchemaObjects, wanted: SchemaObjects, below_rank: int | None, in_place: bool
+    found: SchemaObjects, wanted: SchemaObjects, below_rank: int | None, in_place: bool, not_rebuilt: set[str]
 ) -> list[tuple[str, str]]:
     """Return each statement to try, with its subject."""
     different = differing_keys(found, wanted)
     changed = different & found.keys() & wanted.keys()
     replaced = {key for key in changed if in_place and wanted[key].replace}
-    rebuilt = {key for key in changed - replaced if wanted[key].create}
+    rebuilt = {key for key in changed - replaced - not_rebuilt if wanted[key].create}
     drops = sorted(((found.keys() - wanted.keys()) | rebuilt), key=lambda key: (-found[key].rank, key))
     steps = [(found[key].subject, found[key].drop) for key in drops]
     # The sort is stable, which keeps columns in their order.
