@@ -51,6 +51,14 @@ class Defers(Protocol):
 
 
 @runtime_checkable
+class ChecksOnLoop(Protocol):
+    """Optional. Most captures find nothing, and a worker thread then costs more than the question."""
+
+    async def is_unchanged(self) -> bool:
+        """Return True only if a `capture` would yield nothing. It runs on the event loop, and must not block it."""
+
+
+@runtime_checkable
 class Rewinds(Protocol):
     """Optional, for a session under `restore`. Without it, a run closes the session and holds a new one."""
 

@@ -110,6 +110,12 @@ class DatabaseSession(ServerSession):
             )
         role_watch.require_certainty()
 
+    async def is_unchanged(self) -> bool:
+        reader, role_watch = self._reader, self._role_watch
+        if reader is None or role_watch is None or self.is_behind or reader.tampered:
+            return False
+        return reader.server_fingerprint == role_watch.fingerprint and await reader.is_unchanged()
+
     def writing(self) -> bool:
         with self._server.wrap_errors("check for open transactions"), self._connected() as connection:
             return is_writing(connection)

@@ -15,7 +15,7 @@ from stateward.concurrency import blocking, uninterrupted
 from stateward.record.format.entries import Changed, Entry, Logged, Message, StoredChange, Watching
 from stateward.suite.config import Limits
 from stateward.trial.environment.attribution import Attributor, ChangeSink
-from stateward_adapters.stores.capabilities import Defers, NamesWriters
+from stateward_adapters.stores.capabilities import ChecksOnLoop, Defers, NamesWriters
 from stateward_adapters.stores.protocol import Session, StoreError, StoreSpec, Transaction
 from stateward_checks.model.errors import EvaluationError, StatewardError
 from stateward_checks.model.evidence import Change, IgnoredPart, Op, StoreShape, Unlisted
@@ -46,6 +46,7 @@ class ChangeTracker:
         self._sinks = self._attributor.sinks
         self._names_writers = session if isinstance(session, NamesWriters) else None
         self._defers = session if isinstance(session, Defers) else None
+        self._checks_on_loop = session if isinstance(session, ChecksOnLoop) else None
         self._lock = asyncio.Lock()
         self._captures_begun = 0
         self._last_change = 0.0
@@ -161,7 +162,9 @@ class ChangeTracker:
                 budget = ChangeBudget(self._limits.diff_rows, self.shape.ignore)
             self._attributor.begin_capture()
             started = time.monotonic()
-            found = await blocking(lambda: self._keep_changes(budget, final=final))
+            found = []
+            if final or self._checks_on_loop is None or not await self._checks_on_loop.is_unchanged():
+                found = await blocking(lambda: self._keep_changes(budget, final=final))
             self.on_captured(self.spec.name, time.monotonic() - started)
             if self.failure is not None:
                 for sink in self._sinks:

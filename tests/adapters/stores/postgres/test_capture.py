@@ -1,3 +1,4 @@
+import asyncio
 import math
 import threading
 from collections import Counter
@@ -11,6 +12,7 @@ from stateward_adapters.stores.postgres.capture import baseline, row_diff
 from stateward_adapters.stores.protocol import StoreError
 from stateward_checks.model.schema import ForeignKey
 from stateward_checks.model.values import Json, identity
+from tests.support.commands import wait_until
 from tests.support.databases.postgres import execute
 from tests.support.databases.postgres_shop import SHOP, summary
 
@@ -324,3 +326,19 @@ def test_a_large_object_that_cannot_be_read_is_an_error_unless_it_is_ignored(pos
         bench.begin(bench.store(isolation="observe", url=url), graded=False)
     session = bench.begin(bench.store(isolation="observe", url=url, ignore=("pg_largeobject",)), graded=False)
     assert list(session.capture(final=True)) == []
+
+
+def test_only_a_store_that_is_surely_unchanged_says_so_on_the_event_loop(postgres, bench):
+    def answers():
+        """Before a capture, and after one. Any commit on the server, such as autovacuum's, makes it a no."""
+        before, changes = asyncio.run(session.is_unchanged()), summary(session.capture())
+        wait_until(lambda: not list(session.capture()) and asyncio.run(session.is_unchanged()))
+        return before, changes
+
+    postgres.execute("CREATE TABLE t (id int PRIMARY KEY)")
+    session = bench.begin(bench.store())
+    execute(session.address["url"], "INSERT INTO t VALUES (1)")
+    assert answers() == (False, [("t", "insert", 1)])
+    others = "FROM pg_stat_activity WHERE datname = current_database() AND pid <> pg_backend_pid()"
+    execute(session.address["url"], f"SELECT pg_terminate_backend(pid, 5000) {others}")
+    assert not asyncio.run(session.is_unchanged())

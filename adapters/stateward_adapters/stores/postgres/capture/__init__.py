@@ -5,5 +5,6 @@ baseline      every row at the start, on disk
 change_log    the triggers and their log, which live in `own_schema`
 transactions  the log by transaction, with each one's writer
 row_diff      added and removed lines, paired into changes
+event_loop    asks a question without a worker thread
 large_objects are compared by their digests
 """

@@ -12,6 +12,7 @@ import psycopg
 from msgspec.structs import replace
 
 from stateward_adapters.stores.postgres import fingerprints
+from stateward_adapters.stores.postgres.capture import event_loop
 from stateward_adapters.stores.postgres.capture.baseline import (
     Baseline,
     Checkpoint,
@@ -88,6 +89,13 @@ class ChangeReader:
             connection, self._checksummed_between_calls() if checkpoint.logged() else checkpoint.checksums
         )
 
+    async def is_unchanged(self) -> bool:
+        """Ask that short query from the event loop. After a no, the next capture does not ask it again."""
+        connection = self._verified_on
+        if connection is not None and not await event_loop.is_true(connection, self._select_nothing_committed()):
+            self._verified_on = None
+        return self._verified_on is not None
+
     def skip_changes(self, connection: Connection) -> None:
         """Skip the changes made so far."""
         unlogged = None if self._has_other_catalog(connection) else self.checkpoint.checksums
@@ -95,23 +103,24 @@ class ChangeReader:
         self._compared_all = False
 
     def close(self) -> None:
+        self._verified_on = None  # The connection may go on to another session.
         self._reported.close()
 
     def _nothing_committed(self, connection: Connection) -> bool:
-        """Whether no writing transaction has ended since the checkpoint, in any database of the server.
+        try:
+            return connection is self._verified_on and bool(value(connection, self._select_nothing_committed()))
+        except psycopg.ProgrammingError:  # The log is gone.
+            return False
+
+    def _select_nothing_committed(self) -> str:
+        """SQL for whether no writing transaction has ended since the checkpoint, in any database of the server.
 
         One that ends, prepared or not, either raises the snapshot's upper bound or leaves its list of running ones.
         A standby keeps no such list. A server that crashed may repeat a snapshot, but not on the same connection.
         """
-        if connection is not self._verified_on:
-            return False
         snapshot, log = self.checkpoint.snapshot, self.checkpoint.log
         refused = log.refusals if log else "false"  # A sequence changes without a commit.
-        select = f"SELECT pg_current_snapshot()::text = '{snapshot}' AND NOT pg_is_in_recovery() AND NOT {refused}"
-        try:
-            return bool(value(connection, select))
-        except psycopg.ProgrammingError:  # The log is gone.
-            return False
+        return f"SELECT pg_current_snapshot()::text = '{snapshot}' AND NOT pg_is_in_recovery() AND NOT {refused}"
 
     def _has_other_catalog(self, connection: Connection) -> bool:
         """Unlike the check between calls, this includes the server's built-in objects."""
