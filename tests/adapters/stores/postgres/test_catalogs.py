@@ -180,13 +180,15 @@ def test_an_array_of_a_rebuilt_type_and_a_moved_extension_are_restored(deploymen
 
 
 @on("pg18-owner")
-def test_a_column_that_could_not_be_added_again_is_not_dropped(deployment, deployed):
-    deployment.execute("""
+@pytest.mark.parametrize("ddl", ["", "ALTER TABLE t DROP note"], ids=["alone", "out of order"])
+def test_a_column_that_could_not_be_added_again_is_not_dropped(deployment, deployed, ddl):
+    deployment.execute(f"""
         CREATE SCHEMA tools; CREATE EXTENSION ltree SCHEMA tools; CREATE TABLE other (n int);
-        CREATE TABLE t (id int PRIMARY KEY, path tools.ltree UNIQUE); INSERT INTO t VALUES (1, 'a.b')
+        CREATE TABLE t (id int PRIMARY KEY, note text, path tools.ltree {"" if ddl else "UNIQUE"}, n int);
+        INSERT INTO t VALUES (1, 'x', 'a.b', 7)
     """)
     session = deployed.begin(deployed.store(isolation="restore"))
-    deployment.database.execute("ALTER EXTENSION ltree SET SCHEMA public; INSERT INTO other VALUES (1)")
+    deployment.database.execute(f"ALTER EXTENSION ltree SET SCHEMA public; INSERT INTO other VALUES (1); {ddl}")
     with pytest.raises(StoreError, match=r"restored except for .*`t`"):
         session.close()
-    assert deployment.execute("SELECT id, path::text, (SELECT count(*) FROM other) FROM t") == [(1, "a.b", 0)]
+    assert deployment.execute("SELECT id, path::text, n, (SELECT count(*) FROM other) FROM t") == [(1, "a.b", 7, 0)]

@@ -255,6 +255,7 @@ class Restorer:
             return False
         wrong_keys = differing_keys(found, wanted)
         wrong_subjects = {change.table for change in catalog_changes(self._wanted, self._catalog())}
+        droppable = {*misplaced, *(differing_storage(found, wanted) & found.keys())}
         with self._connection.transaction():
             for key in misplaced:
                 self._schema.attempt(f"{found[key].drop} CASCADE")
@@ -262,25 +263,30 @@ class Restorer:
             catalog = self._catalog()
             subjects = {change.table for change in catalog_changes(self._wanted, catalog)}
             lost = differing_keys(catalog.objects, wanted) - wrong_keys or subjects - wrong_subjects
-            if not lost and not self._resisting:
+            if not lost and not self._resisting and not self._not_wholly_restored(droppable):
                 return True
             raise psycopg.Rollback
         return False
 
     def _revert_without_loss(self) -> None:
         """Dropping a changed table or column loses its values, unless the table can then be wholly restored."""
-        found, wanted = self._read_objects(), self._wanted.objects
-        changed = differing_storage(found, wanted) & found.keys()
+        found = self._read_objects()
+        changed = differing_storage(found, self._wanted.objects) & found.keys()
         while True:
             with self._connection.transaction():
                 self._revert_with_schema()
-                unrestored = {wanted[key].subject for key in differing_storage(self._read_objects(), wanted)}
-                unrestored |= {layout.table for layout in self._resisting}
-                at_risk = {key for key in changed - self._schema.not_rebuilt if wanted[key].subject in unrestored}
+                at_risk = self._not_wholly_restored(changed - self._schema.not_rebuilt)
                 if not at_risk:
                     return
                 raise psycopg.Rollback
             self._schema.not_rebuilt |= at_risk
+
+    def _not_wholly_restored(self, keys: set[str]) -> set[str]:
+        """Return those of these tables and columns whose table still lacks its columns or its rows."""
+        wanted = self._wanted.objects
+        tables = {wanted[key].subject for key in differing_storage(self._read_objects(), wanted)}
+        tables |= {layout.table for layout in self._resisting}
+        return {key for key in keys if wanted[key].subject in tables}
 
     def _revert_with_schema(self) -> None:
         for _ in range(2):  # Rows can need a later object, such as the key of a published table.
