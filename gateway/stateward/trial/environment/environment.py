@@ -63,6 +63,10 @@ class GatewayContext:
     counters: Counters = field(default_factory=Counters)
     hints: Hints = field(default_factory=Hints)
 
+    def redact(self, text: str) -> str:
+        """For what is logged outside any trial's record."""
+        return self.home.redactor(self.config.redact, self.config.credentials).text(text)
+
 
 def has_own_copies(config: SuiteConfig, task: Task | None) -> bool:
     """Return whether the task's trials touch no source, so can be set up ahead and in parallel."""

@@ -94,9 +94,8 @@ class WarmStack:
             self.environment.services.clear_logs()
 
     async def close(self) -> None:
-        config = self._context.config
         for error in (await self.environment.teardown()).errors:
-            _log.error("%s", self._context.home.redactor(config.redact, config.credentials).text(str(error)))
+            _log.error("%s", self._context.redact(str(error)))
 
     @property
     def _servers(self) -> list[Server]:

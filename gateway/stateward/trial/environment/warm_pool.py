@@ -133,7 +133,6 @@ class WarmPool:
         await uninterrupted(asyncio.gather(*map(self._start_closing, stacks)))
 
     def _warn_once(self, text: str) -> None:
-        config = self._context.config
         if text not in self._warnings:
             self._warnings.add(text)
-            _log.warning("%s", self._context.home.redactor(config.redact, config.credentials).text(text))
+            _log.warning("%s", self._context.redact(text))
